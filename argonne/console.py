@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable
 
 from tqdm import tqdm
@@ -31,6 +32,19 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def now_and_then(seconds: float = 10) -> Callable[[str], None]:
+    """A `say` for progress, which drops what comes within `seconds` of its last line or of its making."""
+    said = time.monotonic()
+
+    def tell(message: str) -> None:
+        nonlocal said
+        if time.monotonic() - said >= seconds:
+            said = time.monotonic()
+            say(message)
+
+    return tell
+
+
 def is_interactive() -> bool:
     """Whether a progress bar can redraw itself: in a terminal or a notebook, but not in a log file."""
     return sys.stderr.isatty() or in_notebook()
@@ -50,6 +64,10 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
 
 def format_count(count: float) -> str:
     return _scaled(count, ("", "K", "M", "B", "T"))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_bytes(size: float) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,7 @@ from tqdm import tqdm
 from tyro.conf import FlagCreatePairsOff, arg
 
 from argonne.cli import parse, run
-from argonne.console import format_count, is_interactive, say, warn
+from argonne.console import format_count, is_interactive, now_and_then, warn
 from argonne.data.options import DataOptions
 from argonne.errors import UserError
 from argonne.inference.options import PlacedModelOptions
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from argonne.data.batch import Batch
 
 BATCH_TOKENS = 4096
-LOG_SECONDS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +87,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _with_progress(batches: Iterable["Batch"]) -> Iterator["Batch"]:
     """A bar in a terminal, and now and then a line in a log file."""
-    tokens, said = 0, time.monotonic()
+    tokens, tell = 0, now_and_then()
     with tqdm(
         desc="Scoring", unit=" tokens", unit_scale=True, leave=False, delay=1, disable=not is_interactive()
     ) as bar:
@@ -97,9 +95,8 @@ def _with_progress(batches: Iterable["Batch"]) -> Iterator["Batch"]:
             yield batch
             tokens += batch.labelled
             bar.update(batch.labelled)
-            if bar.disable and time.monotonic() - said > LOG_SECONDS:
-                say(f"Scored {format_count(tokens)} tokens")
-                said = time.monotonic()
+            if bar.disable:
+                tell(f"Scored {format_count(tokens)} tokens")
 
 
 if __name__ == "__main__":

@@ -11,12 +11,12 @@ from tyro.conf import FlagCreatePairsOff, arg
 from argonne.cli import parse, run
 from argonne.console import printable, warn
 from argonne.errors import UserError
-from argonne.inference.options import ModelOptions
+from argonne.inference.options import SavedModelOptions
 from argonne.records import Given
 
 
 @dataclass(frozen=True)
-class Options(ModelOptions):
+class Options(SavedModelOptions):
     """Write a model as a folder that transformers loads without Argonne."""
 
     out: Annotated[Path | None, arg(metavar="DIR")] = None
@@ -36,13 +36,15 @@ def main(argv: list[str] | None = None) -> int:
     if options.public and options.push_to_hub is None:
         raise UserError("--public describes a Hub repository. Add --push-to-hub REPO.")
 
-    from argonne.checkpoint.opening import card_facts, open_model
+    from argonne.checkpoint.opening import card_facts, locate, open_model
+    from argonne.checkpoint.reading import Checkpoint
     from argonne.interop.exporting import write_folder
     from argonne.interop.hub import check_access, push_folder
     from argonne.parallel.devices import DTYPES
 
-    model = open_model(options.model, revision=options.revision, n_head=options.n_head)
-    facts = card_facts(options.model)
+    found = locate(options.model)  # once, since a live run may save again meanwhile
+    source, facts = (found, card_facts(found)) if isinstance(found, Checkpoint) else (options.model, None)
+    model = open_model(source, revision=options.revision, n_head=options.n_head)
     if model.tokenizer is None:
         warn(f"{options.model} has no tokenizer, so the export has none.")
     if options.push_to_hub is not None:

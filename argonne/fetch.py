@@ -1,25 +1,19 @@
 """Finding a model's or a tokenizer's files: in a folder, on the Hugging Face Hub, or in the Hub's local cache."""
 
 import difflib
-import json
-import logging
 import math
 import os
 import re
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NoAnswer
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from argonne.console import is_interactive, say
 from argonne.errors import ArgonneError, UserError
+from argonne.hub_client import failure_of, quiet, reason
 
-PATIENCE_S = 5.0  # a compute node's firewall drops packets rather than refusing them
+PATIENCE_S = 5.0  # for the Hub's first answer
 _RETRY_AFTER_S = 60.0  # opening a model takes several look-ups, and only the first should wait for a silent Hub
 _silent_since: dict[str, float] = {}  # by the Hub's address
 
@@ -46,21 +40,8 @@ def fetch_folder(source: str | Path, patterns: Sequence[str], revision: str | No
         raise _no_such_path(source)
     if revision and named_revision and revision != named_revision:
         raise UserError(f"{source} names a revision, and {revision!r} was given too. Give one.")
-    with _quiet_hub():
+    with quiet(bars=is_interactive()):
         return _fetch_repo(repo, list(patterns), revision or named_revision or None, path)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file that holds an object, in any Unicode encoding. A missing file is an empty one."""
-    if not os.path.lexists(path):
-        return {}
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} can't be read as JSON: {error}. Correct it, or copy it again.") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a JSON object, but holds a {type(values).__name__}.")
-    return values
 
 
 def _no_such_path(source: str | Path) -> UserError:
@@ -96,7 +77,7 @@ def _fetch_repo(repo: str, patterns: list[str], revision: str | None, as_path: P
     except errors.GatedRepoError as error:
         raise _explain(name, error) from error
     except Exception as error:  # the client's transport, and with it the errors' class, differs between versions
-        raise ArgonneError(f"downloading {name} failed: {_summary(error)}. Run the command again.") from error
+        raise ArgonneError(f"downloading {name} failed: {reason(error)}. Run the command again.") from error
 
 
 @cache
@@ -104,29 +85,17 @@ def _announce_once(name: str) -> None:
     say(f"Downloading {name} from the Hugging Face Hub")
 
 
-def _reach(repo: str, revision: str | None) -> BaseException | None:
-    """Ask the Hub about a repo, and return what went wrong. A thread bounds the wait, since a name lookup has none."""
+def _reach(repo: str, revision: str | None) -> Exception | None:
+    """Ask the Hub about a repo, and return what went wrong."""
     from huggingface_hub import HfApi
 
-    hub, silence = HfApi(), TimeoutError(f"no answer in {PATIENCE_S:g} s")
+    hub = HfApi()
     if time.monotonic() - _silent_since.get(hub.endpoint, -math.inf) < _RETRY_AFTER_S:
-        return silence
-    answer: Future[Exception | None] = Future()
-
-    def ask() -> None:
-        try:
-            hub.model_info(repo, revision=revision, timeout=2 * PATIENCE_S)
-        except Exception as error:
-            answer.set_result(error)
-        else:
-            answer.set_result(None)
-
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        return answer.result(PATIENCE_S)
-    except NoAnswer:
+        return TimeoutError(f"no answer in {PATIENCE_S:g} s")
+    failure = failure_of(PATIENCE_S, lambda: hub.model_info(repo, revision=revision, timeout=2 * PATIENCE_S))
+    if isinstance(failure, TimeoutError):
         _silent_since[hub.endpoint] = time.monotonic()
-        return silence
+    return failure
 
 
 def _explain(name: str, failure: BaseException) -> UserError:
@@ -143,25 +112,6 @@ def _explain(name: str, failure: BaseException) -> UserError:
         )
     return UserError(
         f"{name} is neither a local path nor whole in the Hub's cache, and the Hub can't be reached "
-        f"({_summary(failure)}). Run the same command on a machine that has a network and shares HF_HOME: "
+        f"({reason(failure)}). Run the same command on a machine that has a network and shares HF_HOME: "
         "`--dry-run` fetches what a run needs."
     )
-
-
-def _summary(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-@contextmanager
-def _quiet_hub() -> Iterator[None]:
-    """Hold back the client's warnings, and its progress bars where they can't redraw themselves."""
-    from huggingface_hub import utils
-
-    logger = logging.getLogger("huggingface_hub")
-    with ExitStack() as restore:
-        restore.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
-        if not (is_interactive() or utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ):
-            utils.disable_progress_bars()
-            restore.callback(utils.enable_progress_bars)
-        yield

@@ -1,10 +1,12 @@
-"""Writing files so that a crash leaves either the old one or the new one, and checking that they will fit."""
+"""Reading settings files, writing so that a crash leaves the old file or the new one, and checking for space."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from argonne.console import format_bytes
 from argonne.errors import UserError
@@ -40,6 +42,19 @@ def publish(temporary: Path, path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file that holds an object, in any Unicode encoding. A missing file is an empty one."""
+    if not os.path.lexists(path):
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} can't be read as JSON: {error}. Correct it, or copy it again.") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object, but holds a {type(values).__name__}.")
+    return values
 
 
 def sync(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ def read_rows(out: Path, name: str) -> list[Row]:
         except ValueError:
             continue
     return rows
+
+
+def latest(rows: Iterable[Row]) -> Row:
+    """The last value in each column."""
+    return {key: value for row in rows for key, value in row.items()}
 
 
 def prune(out: Path, keep: int, spared: Collection[int]) -> None:

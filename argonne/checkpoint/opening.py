@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from argonne.checkpoint.folder import MANIFEST, list_checkpoints, read_rows
+from argonne.checkpoint.folder import MANIFEST, latest, list_checkpoints, read_rows
 from argonne.checkpoint.header import Header, Origin
 from argonne.checkpoint.reading import Checkpoint, NotOurs, newest_checkpoint, read_checkpoint, verify
 from argonne.data.tokenizer_files import TOKENIZER_FILES
@@ -20,16 +20,16 @@ from argonne.interop.tuned import fingerprint, grow_vocabulary, merge
 
 
 def open_model(
-    source: str | Path, *, revision: str | None = None, n_head: int | None = None, check: bool = True
+    source: str | Path | Checkpoint, *, revision: str | None = None, n_head: int | None = None, check: bool = True
 ) -> SavedModel:
     """Checking reads every weight. A worker needs only its own, and its supervisor has checked."""
-    path = locate(source)
+    found = source if isinstance(source, Checkpoint) else locate(source, check)
+    path = found.path if isinstance(found, Checkpoint) else found
     if revision and path.exists():
-        raise UserError(f"{source} is on this machine, and has no revision {revision!r}. Drop the revision.")
-    if checkpoint := _ours(path):
-        if check:
-            verify(checkpoint, weights_only=True)
-        return model_of(checkpoint.header, checkpoint.weights, check)
+        raise UserError(f"{path} is on this machine, and has no revision {revision!r}. Drop the revision.")
+    if isinstance(found, Checkpoint):
+        return model_of(found.header, found.weights, check)
+    source = str(source)
     if not path.exists():  # a Hub id, which may be an adapter's
         listing = fetch_folder(source, ("config.json", "adapter_config.json"), revision)
         if is_adapter(listing) and not (listing / "config.json").exists():
@@ -39,15 +39,20 @@ def open_model(
     return open_foreign(path if path.exists() else source, revision=revision, n_head=n_head)
 
 
-def locate(source: str | Path) -> Path:
-    """A run's folder stands for its newest whole checkpoint."""
+def locate(source: str | Path, check: bool = True) -> Checkpoint | Path:
+    """A checkpoint of ours, or else the path to look at. A run's folder stands for its newest whole checkpoint."""
     path = Path(source).expanduser()
     if path.is_dir() and (checkpoints := list_checkpoints(path)):
         try:
-            newest = newest_checkpoint(path, resuming=False)
+            return newest_checkpoint(path, resuming=False) or path
         except NotOurs:
-            return next(iter(checkpoints.values()))
-        return newest.path if newest else path
+            return checkpoints[max(checkpoints)]
+    if (path / MANIFEST).exists() or (path.is_file() and (path.suffix == ".pth" or zipfile.is_zipfile(path))):
+        try:
+            checkpoint = read_checkpoint(path)
+        except NotOurs:
+            return path
+        return verify(checkpoint, weights_only=True) if check else checkpoint
     return path / "final" if (path / "final" / "config.json").exists() else path
 
 
@@ -69,21 +74,10 @@ def open_origin(origin: Origin, check: bool) -> SavedModel:
     return model
 
 
-def card_facts(source: str | Path) -> CardFacts | None:
+def card_facts(checkpoint: Checkpoint) -> CardFacts:
     """A checkpoint is saved before its step is evaluated, so the validation figures come from its run's folder."""
-    if (checkpoint := _ours(locate(source))) is None:
-        return None
     header, rows = checkpoint.header, read_rows(checkpoint.path.parent, "metrics")
     metrics = {key: value for key, value in header.metrics.items() if not key.startswith(("val_", "sources"))}
     if any(row["elapsed_s"] == metrics.get("elapsed_s") for row in rows) or not metrics:  # the folder is its own
-        metrics |= {key: value for row in rows if row["step"] == header.step for key, value in row.items()}
+        metrics |= latest(row for row in rows if row["step"] == header.step)
     return CardFacts(header.settings, metrics, header.origin.source if header.origin else None)
-
-
-def _ours(path: Path) -> Checkpoint | None:
-    if not ((path / MANIFEST).exists() or (path.is_file() and (path.suffix == ".pth" or zipfile.is_zipfile(path)))):
-        return None
-    try:
-        return read_checkpoint(path)
-    except NotOurs:
-        return None

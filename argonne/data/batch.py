@@ -54,5 +54,5 @@ class BatchSource(Protocol):
     def validation(self, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[tuple[str, Batch]]:
         """The held-out batches, always the same, each with its source's name. A source's last one may be short."""
 
-    def consumed(self, cursor: Cursor, block_size: int) -> dict[str, Consumed]:
+    def consumed(self, cursor: Cursor) -> dict[str, Consumed]:
         """What each source has given before `cursor`."""

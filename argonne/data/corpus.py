@@ -1,8 +1,7 @@
 """Text for pretraining: from the data flags to a source of batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,7 @@ from argonne.data.encoding import encode, in_batches
 from argonne.data.hashes import digest_of
 from argonne.data.inputs import Input, check_tokenizer, choose_tokenizer, find_input, group_items
 from argonne.data.ledger import describe_skips
-from argonne.data.mixing import mix
+from argonne.data.mixing import cursors_in, mix, name_sources, shares
 from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions
 from argonne.data.packing import batches_in_order, first_tokens, make_batch
 from argonne.data.store import open_store
@@ -41,9 +40,9 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        shares = [round(weight / sum(self.weights), 9) for weight in self.weights]
         training = [(source.identity, source.held) for source in self.sources]
-        return digest_of([training, shares, [source.identity for source in self.val_sources], self.document_masks])
+        validation = [source.identity for source in self.val_sources]
+        return digest_of([training, shares(self.weights), validation, self.document_masks])
 
     @property
     def streaming(self) -> bool:
@@ -63,10 +62,10 @@ class Corpus:
         return max(1, self.eval_tokens // max(1, len(self.val_sources)))
 
     def describe(self) -> str:
-        about = "about " * self.streaming
+        about, streamed = ("about ", ", streamed") if self.streaming else ("", "")
         validation = "from --val-data" if self.val_sources else "held out"
         lines = [
-            f"data: {about}{format_count(self.train_tokens)} tokens to train on{', streamed' * self.streaming}, "
+            f"data: {about}{format_count(self.train_tokens)} tokens to train on{streamed}, "
             f"and {format_count(self.val_tokens)} {validation}"
         ]
         for source, weight in zip(self.sources, self.weights, strict=True):
@@ -89,12 +88,10 @@ class Corpus:
         self, tokenizer: Tokenizer, block_size: int, batch_size: int, seed: int, cursor: Cursor | None
     ) -> Iterator[tuple[Batch, Cursor]]:
         self.rows_per_epoch(block_size)
-        cursors = self._cursors(cursor)
+        cursors = cursors_in(cursor, len(self.sources))
         each = [source.rows(tokenizer, block_size, seed, at) for source, at in zip(self.sources, cursors, strict=True)]
-        mixed = mix(each, self.weights, cursors, block_size)
-        while True:
-            rows, following = zip(*islice(mixed, batch_size), strict=True)
-            yield make_batch(rows, block_size, tokenizer.end_id, self.document_masks), {"sources": following[-1]}
+        for rows, following in mix(each, self.weights, cursors, lambda row: len(row) - 1, block_size, batch_size):
+            yield make_batch(rows, block_size, tokenizer.end_id, self.document_masks), following
 
     def validation(self, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[tuple[str, Batch]]:
         paired = len(self.val_sources) in (0, len(self.sources))
@@ -103,12 +100,9 @@ class Corpus:
             for batch in batches_in_order(ids, block_size, batch_size, tokenizer.end_id, self.document_masks):
                 yield (self.sources[index] if paired else source).name, batch
 
-    def consumed(self, cursor: Cursor, block_size: int) -> dict[str, Consumed]:
-        pairs = zip(self.sources, self._cursors(cursor), strict=True)
+    def consumed(self, cursor: Cursor) -> dict[str, Consumed]:
+        pairs = zip(self.sources, cursors_in(cursor, len(self.sources)), strict=True)
         return {source.name: Consumed(at.get("tokens", 0), source.epochs(at)) for source, at in pairs}
-
-    def _cursors(self, cursor: Cursor | None) -> list[Cursor]:
-        return cursor["sources"] if cursor else [{} for _ in self.sources]
 
 
 def prepare_corpus(
@@ -116,11 +110,10 @@ def prepare_corpus(
 ) -> tuple[Corpus, Tokenizer]:
     """With `tokenizer`, none is loaded or trained. `known` is the corpus of the run that is being resumed."""
     options.check()
-    reading, cap = _reading(options), options.eval_tokens or DEFAULT_EVAL_TOKENS
+    reading, cap = Reading.of(options), options.eval_tokens or DEFAULT_EVAL_TOKENS
     earlier, earlier_val = (known.sources, known.val_sources) if known else ((), ())
     inputs = _find_inputs(options.data or (), reading, options, earlier)
-    whole = replace(reading, skip_documents=0, max_documents=None)
-    val_inputs = _find_inputs(options.val_data, whole, options, earlier_val) if options.val_data else []
+    val_inputs = _find_inputs(options.val_data, reading.whole, options, earlier_val) if options.val_data else []
     tokenizer = tokenizer or choose_tokenizer(inputs, options)
     for source in (*inputs, *val_inputs):
         check_tokenizer(source, tokenizer)
@@ -132,28 +125,24 @@ def prepare_corpus(
     )
     if short := [source.name for source in sources if source.tokens <= source.held]:
         raise UserError(f"there is too little text in {short[0]} to train on. Give more data.")
-    shares = tuple(weights) if len(sources) > 1 else (1.0,)
-    return Corpus(sources, shares, val_sources, cap, bool(options.document_masks)), tokenizer
+    kept_weights = tuple(weights) if len(sources) > 1 else (1.0,)
+    return Corpus(sources, kept_weights, val_sources, cap, bool(options.document_masks)), tokenizer
 
 
 def summarize(corpus: Corpus) -> Summary:
     flags = [] if corpus.eval_tokens == DEFAULT_EVAL_TOKENS else ["--eval-tokens", str(corpus.eval_tokens)]
     flags += ["--mix", *(f"{weight:.15g}" for weight in corpus.weights)] if len(corpus.sources) > 1 else []
-    flags += ["--document-masks"] * corpus.document_masks
+    flags += ["--document-masks"] if corpus.document_masks else []
     return summary_of(_folders(corpus.sources), _folders(corpus.val_sources), flags)
 
 
 def scoring_batches(options: DataOptions, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[Batch]:
     """All of --data in order, or its first --eval-tokens if that is given. Nothing is stored."""
     options.check()
-    inputs = _find_inputs(options.data or (), _reading(options), options, ())
+    inputs = _find_inputs(options.data or (), Reading.of(options), options, ())
     ids = (chunk for source in inputs for chunk in _in_order(source, tokenizer))
     chosen = first_tokens(ids, options.eval_tokens) if options.eval_tokens else ids
     return batches_in_order(chosen, block_size, batch_size, tokenizer.end_id, bool(options.document_masks))
-
-
-def _reading(options: DataOptions) -> Reading:
-    return Reading(options.text_column, options.skip_documents or 0, options.max_documents, bool(options.skip_bad_rows))
 
 
 def _find_inputs(
@@ -161,11 +150,8 @@ def _find_inputs(
 ) -> list[Input]:
     groups = group_items(items, mixed=bool(options.mix))
     before = earlier if len(earlier) == len(groups) else [None] * len(groups)
-    inputs = [find_input(group, reading, options, source) for group, source in zip(groups, before, strict=True)]
-    names = [source.name for source in inputs]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"{repeated[0]} is given twice. Give it once, with the sum of its weights in --mix.")
-    return inputs
+    named = zip(name_sources(groups), groups, before, strict=True)
+    return [find_input(name, group, reading, options, source) for name, group, source in named]
 
 
 def _prepare(

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -13,9 +13,11 @@ import numpy as np
 from argonne.data.cutting import PASSAGE_CHARS, Passage, Place, cut_up
 from argonne.data.forms import row as limits
 from argonne.data.forms.opening import File, form_of
+from argonne.data.forms.row import Row
 from argonne.data.forms.text import open_text
 from argonne.data.ledger import Ledger
-from argonne.data.rows import Row, read_rows
+from argonne.data.options import DataOptions
+from argonne.data.rows import read_rows
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 
@@ -31,6 +33,16 @@ class Reading:
     skip_documents: int = 0
     max_documents: int | None = None
     skip_bad_rows: bool = False
+
+    @staticmethod
+    def of(options: DataOptions) -> "Reading":
+        skip, most = options.skip_documents or 0, options.max_documents
+        return Reading(options.text_column, skip, most, bool(options.skip_bad_rows))
+
+    @property
+    def whole(self) -> "Reading":
+        """The same, of all the documents and not a shard."""
+        return replace(self, skip_documents=0, max_documents=None)
 
     @property
     def is_shard(self) -> bool:

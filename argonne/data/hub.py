@@ -3,13 +3,11 @@
 import logging
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NoAnswer
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from argonne.console import is_interactive, say
 from argonne.data.forms.opening import File, MissingData, RemoteFile, form_of, suffix_of
 from argonne.errors import UserError
 from argonne.fetch import PATIENCE_S
+from argonne.hub_client import failure_of
 
 _SPELLING = "hf://datasets/OWNER/NAME[@REVISION][:config=NAME][:split=NAME], or hf://FOLDER for a local copy"
 _ON_HUB = re.compile(r"datasets/(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?", re.ASCII)
@@ -104,26 +103,13 @@ def _builder(dataset: _Dataset) -> Iterator[Any]:
             raise UserError(f"{dataset.item} can't be loaded: {_line(error)}{cause}. Write {_SPELLING}.") from error
 
 
-def _reach(dataset: _Dataset) -> BaseException | None:
-    """What went wrong in asking the Hub. A thread bounds the wait, since `datasets` would retry for minutes."""
-    from huggingface_hub import HfApi
+def _reach(dataset: _Dataset) -> Exception | None:
+    """What went wrong in asking the Hub. `datasets` itself would try again for minutes."""
+    from huggingface_hub import HfApi, errors
 
-    answer: Future[Exception | None] = Future()
-
-    def ask() -> None:
-        try:
-            HfApi().dataset_info(dataset.path, revision=dataset.revision, timeout=PATIENCE_S, expand=["sha"])
-        except Exception as error:  # the client's transport, and with it the errors' class, differs between versions
-            answer.set_result(error)
-        else:
-            answer.set_result(None)
-
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        failure = answer.result(PATIENCE_S)
-    except NoAnswer:
-        return TimeoutError(f"no answer in {PATIENCE_S:g} s")
-    if type(failure).__name__ == "RevisionNotFoundError":
+    ask = partial(HfApi().dataset_info, dataset.path, revision=dataset.revision, timeout=PATIENCE_S, expand=["sha"])
+    failure = failure_of(PATIENCE_S, ask)
+    if isinstance(failure, errors.RevisionNotFoundError):
         raise UserError(f"{dataset.path} has no revision {dataset.revision!r}. Give a branch, a tag or a commit.")
     return failure
 

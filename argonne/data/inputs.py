@@ -53,10 +53,9 @@ def group_items(items: Sequence[str], mixed: bool) -> list[Sequence[str]]:
 
 
 def find_input(
-    items: Sequence[str], reading: Reading, options: DataOptions, earlier: Stored | Streamed | None = None
+    name: str, items: Sequence[str], reading: Reading, options: DataOptions, earlier: Stored | Streamed | None
 ) -> Input:
     """`earlier` is this source in the run that is being resumed. It stands in for files or a network that are gone."""
-    name = items[0] if len(items) == 1 else f"{items[0]} and {len(items) - 1} more"
     if is_store(items[0]):
         store = open_store(items[0])
         if reading.is_shard and reading != store.index.reading:

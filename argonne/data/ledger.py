@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from argonne.console import say
+from argonne.console import plural, say
 from argonne.errors import UserError
 
 _MOST_NOTES = 10  # a folder of a thousand odd files must not bury the rest of the output
@@ -33,4 +33,4 @@ class Ledger:
 def describe_skips(skipped: Mapping[str, int]) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()))
     total = sum(skipped.values())
-    return f"skipped {total:,} row{'s' * (total > 1)}: {reasons}" if total else "skipped nothing"
+    return f"skipped {plural(total, 'row')}: {reasons}" if total else "skipped nothing"

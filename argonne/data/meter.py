@@ -4,16 +4,14 @@ import time
 
 from tqdm import tqdm
 
-from argonne.console import format_bytes, format_duration, is_interactive, say
-
-_LINE_EVERY_S = 10
+from argonne.console import format_bytes, format_duration, is_interactive, now_and_then
 
 
 class Meter:
     def __init__(self, total_chars: int, chars: int, text_bytes: int) -> None:
         """`total_chars` is an estimate. The others say how far an earlier attempt came."""
         self._total, self._first_chars, self._first_bytes = total_chars, chars, text_bytes
-        self._began = self._said = time.monotonic()
+        self._began, self._tell = time.monotonic(), now_and_then()
         layout = "tokenizing {percentage:3.0f}% |{bar}| {desc}"
         self._bar = tqdm(total=1.0, bar_format=layout, leave=False, delay=1, disable=not is_interactive())
 
@@ -23,9 +21,8 @@ class Meter:
         status = f"{format_bytes(text_bytes)}, {self.speed(text_bytes)}, {format_duration(left)} left"
         self._bar.set_description_str(status, refresh=False)
         self._bar.update(chars / total - self._bar.n)
-        if not is_interactive() and now - self._said >= _LINE_EVERY_S:
-            self._said = now
-            say(f"tokenizing {chars / total:.0%}: {status}")
+        if not is_interactive():
+            self._tell(f"tokenizing {chars / total:.0%}: {status}")
 
     def speed(self, text_bytes: int) -> str:
         return f"{(text_bytes - self._first_bytes) / 1e6 / max(1e-6, time.monotonic() - self._began):.1f} MB/s"

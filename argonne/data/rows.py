@@ -10,8 +10,6 @@ from argonne.data.forms.text import open_text
 from argonne.data.ledger import Ledger
 from argonne.errors import UserError
 
-__all__ = ["Ledger", "Row", "read_rows"]
-
 
 def read_rows(
     file: File, ledger: Ledger | None = None, columns: Collection[str] | None = None, offset: int = 0, number: int = 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from argonne.console import plural
 from argonne.data.ledger import describe_skips
 from argonne.data.store import Store, open_store
 
@@ -45,9 +46,9 @@ class Summary:
             "half have at most {half_within:,} and 99% at most {most_within:,}"
         ).format(**self.lengths)
         lines = [
-            f"{self.documents:,} document{'s' * (self.documents > 1)}, {self.tokens:,} tokens, "
+            f"{plural(self.documents, 'document')}, {self.tokens:,} tokens, "
             f"{self.text_bytes / self.tokens:.2f} bytes per token",
-            *[f"lengths: {lengths}"] * (self.documents > 1),
+            *([f"lengths: {lengths}"] if self.documents > 1 else []),
             describe_skips(self.skipped),
             "train on it with:",
             f"  {self.command}",

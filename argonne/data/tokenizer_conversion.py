@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from argonne.errors import UserError, import_extra
-from argonne.fetch import read_json
+from argonne.files import read_json
 
 _PLAIN_CLASSES = (None, "GPT2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend")
 

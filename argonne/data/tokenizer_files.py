@@ -12,8 +12,8 @@ from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer_conversion import from_merges, from_sentencepiece
 from argonne.errors import UserError
-from argonne.fetch import fetch_folder, read_json
-from argonne.files import write_text
+from argonne.fetch import fetch_folder
+from argonne.files import read_json, write_text
 
 TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (

@@ -69,11 +69,10 @@ def score(network: Network, tokenizer: Tokenizer, batches: Iterable[Batch]) -> S
     total = Score()
     with evaluating(network):
         for batch in batches:
-            rows, columns = (batch.targets != IGNORE).nonzero()
+            _, columns = (batch.targets != IGNORE).nonzero()
             time = columns.max(initial=0) + 1  # a short text fills little of a long context
             positions = None if batch.positions is None else torch.tensor(batch.positions[:, :time])
             features = network.features(torch.tensor(batch.inputs[:, :time]), positions)
             loss = network.head.loss(features, torch.tensor(batch.targets[:, :time], device=features.device))
-            labels = batch.targets[rows, columns]
-            total += Score(loss.item(), len(labels), int(tokenizer.byte_lengths[labels].sum()))
+            total += Score.of(loss.item(), batch, tokenizer)
     return total

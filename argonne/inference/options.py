@@ -5,19 +5,21 @@ from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
+from argonne.records import Given
+
 
 @dataclass(frozen=True)
-class ModelOptions:
+class SavedModelOptions:
     model: Annotated[Positional[str], arg(metavar="MODEL")]
     """A .pth, a run's folder (its newest checkpoint), a Hugging Face folder, an adapter or a Hub id."""
-    revision: str | None = None
+    revision: Given[str] = None
     """A Hub id's branch, tag or commit."""
-    n_head: int | None = None
+    n_head: Given[int] = None
     """The head count of an original Argonne checkpoint, which does not store it."""
 
 
 @dataclass(frozen=True)
-class PlacedModelOptions(ModelOptions):
+class PlacedModelOptions(SavedModelOptions):
     device: str = "auto"
     """auto (a GPU if there is one), cpu, cuda or cuda:N."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from argonne.data.batch import IGNORE, Batch
+from argonne.data.tokenizer import Tokenizer
+
 
 @dataclass(frozen=True)
 class Score:
@@ -11,6 +14,11 @@ class Score:
     loss: float = 0.0  # in nats
     tokens: int = 0
     bytes: int = 0  # of the UTF-8 text that the tokens stand for
+
+    @staticmethod
+    def of(loss: float, batch: Batch, tokenizer: Tokenizer) -> "Score":
+        labels = batch.targets[batch.targets != IGNORE]
+        return Score(loss, len(labels), int(tokenizer.byte_lengths[labels].sum()))
 
     def __add__(self, other: "Score") -> "Score":
         return Score(self.loss + other.loss, self.tokens + other.tokens, self.bytes + other.bytes)

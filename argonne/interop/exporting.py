@@ -18,7 +18,7 @@ from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer_files import TEMPLATE, save_tokenizer, special_ids
 from argonne.errors import ArgonneError, UserError
-from argonne.fetch import read_json
+from argonne.files import read_json
 from argonne.interop.card import MARK, CardFacts, model_card
 from argonne.interop.hf_config import to_hf_config
 from argonne.interop.saved import SavedModel

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from argonne.data.tokenizer_files import OLDER_FILES, TOKENIZER_FILES, read_tokenizer
 from argonne.errors import UserError
-from argonne.fetch import fetch_folder, read_json
+from argonne.fetch import fetch_folder
+from argonne.files import read_json
 from argonne.interop import original
 from argonne.interop.hf_config import ORIGINAL_TYPE, from_hf_config
 from argonne.interop.saved import SavedModel

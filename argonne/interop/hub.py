@@ -1,25 +1,20 @@
 """Uploading to the Hugging Face Hub: a finished model at once, and checkpoints in the background."""
 
-import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from shutil import rmtree
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
 
 from argonne.console import is_interactive, say, warn
 from argonne.errors import ArgonneError, UserError
-
-T = TypeVar("T")
+from argonne.hub_client import quiet, reason, within
 
 ANSWER_SECONDS = 15.0
 
@@ -61,10 +56,10 @@ def push_folder(folder: Path, repo: str, message: str, private: bool = True) -> 
         say(f"Not part of the model, so not pushed: {', '.join(others[:5])}{', ...' if others[5:] else ''}")
     try:
         full_name, _ = _open_repo(repo, private)
-        with _quiet(bars=is_interactive()):
+        with quiet(bars=is_interactive()):
             return _commit(full_name, "main", files, _MODEL_FILES, message)
     except Exception as error:  # the client lets through the errors of every library beneath it
-        raise ArgonneError(f"the push to {repo} failed: {_reason(error)}") from error
+        raise ArgonneError(f"the push to {repo} failed: {reason(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -92,7 +87,7 @@ class CheckpointUploader:
                     rmtree(leftover, ignore_errors=True)
             upload = _hold(path, message)
         except OSError as error:
-            warn(f"{path.name} was not pushed to {self.repo}: {_reason(error)}")
+            warn(f"{path.name} was not pushed to {self.repo}: {reason(error)}")
             return
         with self._lock:
             if self._thread is None:
@@ -127,11 +122,11 @@ class CheckpointUploader:
         while upload:
             try:
                 full_name, _ = _open_repo(self.repo, self.private)
-                with _quiet():
+                with quiet():
                     hub.HfApi().create_branch(full_name, branch=self.branch, exist_ok=True)
                     _commit(full_name, self.branch, upload.files, _CHECKPOINT_FILES, upload.message)
             except Exception as error:  # whatever went wrong, training goes on
-                warn(f"{upload.name} is saved, but was not pushed to {self.repo}: {_reason(error)}")
+                warn(f"{upload.name} is saved, but was not pushed to {self.repo}: {reason(error)}")
             finally:
                 upload.links.cleanup()
             upload = self._take(finish=True)
@@ -186,8 +181,8 @@ def _open_repo(repo: str, private: bool) -> tuple[str, bool]:
         return full_name, bool(api.model_info(full_name).private)
 
     try:
-        with _quiet():
-            full_name, is_private = _within(ANSWER_SECONDS, ask)
+        with quiet():
+            full_name, is_private = within(ANSWER_SECONDS, ask)
     except Exception as error:
         raise UserError(_explain_refusal(repo, error)) from error
     if private and not is_private:
@@ -202,44 +197,8 @@ def _explain_refusal(repo: str, error: Exception) -> str:
     if status in (403, 404):
         return f"your token may not write to {repo}. Check the owner's name. {_LOG_IN}"
     if status is not None and status < 500:
-        return f"the Hub refused {repo}: {_reason(error)}"
+        return f"the Hub refused {repo}: {reason(error)}"
     return (
-        f"the Hub at {constants.ENDPOINT} can't be reached ({_reason(error)}). On a machine with no internet, "
+        f"the Hub at {constants.ENDPOINT} can't be reached ({reason(error)}). On a machine with no internet, "
         "leave out --push-to-hub, and push later with `argonne export`."
     )
-
-
-def _within(seconds: float, call: Callable[[], T]) -> T:
-    """The client sets no time-out, and a firewall that drops packets would keep it waiting for minutes."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    if not wait([future], seconds).done:
-        raise TimeoutError(f"no answer in {seconds:g} s")
-    return future.result()
-
-
-def _reason(error: BaseException) -> str:
-    while error.__cause__ is not None and type(error) is RuntimeError:  # "Error while uploading", with the why inside
-        error = error.__cause__
-    return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-@contextmanager
-def _quiet(bars: bool = False) -> Iterator[None]:
-    """Keep the client's retry notices and progress bars out of the run's output."""
-    logger = logging.getLogger("huggingface_hub")
-    with ExitStack() as restore:
-        if logger.level != logging.ERROR:
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        if not bars and not utils.are_progress_bars_disabled():
-            utils.disable_progress_bars()
-            restore.callback(utils.enable_progress_bars)
-        yield

@@ -72,3 +72,16 @@ def hf_name(config: ArgonneConfig, name: str) -> str:
     layer, module, rest = split_name(name)
     modules, blocks = (_GPT2, "transformer.h") if config.classic else (_LLAMA, "model.layers")
     return f"{modules[module]}{rest}" if layer is None else f"{blocks}.{layer}.{modules[module]}{rest}"
+
+
+def twin_groups(config: ArgonneConfig) -> dict[str, list[str]]:
+    """Each of the twin's tensors, with those of ours that are its rows, in order: GPT-2's c_attn is q, k and v."""
+    groups: dict[str, list[str]] = {}
+    for name in config.parameter_shapes():
+        groups.setdefault(hf_name(config, name), []).append(name)
+    return groups
+
+
+def is_transposed(config: ArgonneConfig, name: str) -> bool:
+    """GPT-2's blocks hold their matrices as [in, out]."""
+    return config.classic and name.startswith("blocks.") and name.endswith(".weight") and ".norm." not in name

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,16 +16,15 @@ from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer_files import read_tokenizer, save_tokenizer
 from argonne.errors import UserError
 from argonne.files import atomic
-from argonne.interop.names import hf_name
+from argonne.interop.names import hf_name, is_transposed, twin_groups
 from argonne.interop.peft_files import CONFIG, WEIGHTS, AdapterSettings, read_settings, read_tensors
 from argonne.interop.saved import LazyWeights, SavedModel
-from argonne.interop.tuned import VOCABULARY, fingerprint
-from argonne.model.config import ArgonneConfig
+from argonne.interop.tuned import fingerprint
+from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 
 _PREFIX = "base_model.model."
 _COPIES = re.compile(r"\.(modules_to_save|original_module)\.")
-_EMBEDDING, _HEAD = VOCABULARY
 _FINGERPRINT = "argonne_base_v1"  # in the weights' metadata, since PEFT warns of settings that it doesn't know
 
 
@@ -82,19 +80,11 @@ def _lora_settings(config: ArgonneConfig, lora: Lora) -> dict[str, Any]:
     return {**settings, "target_modules": sorted(set(short)), **(patterns if joined > 1 else {})}
 
 
-def _sharing(config: ArgonneConfig) -> dict[str, list[str]]:
-    """Our parameters under their twin's name. They are rows of it, in order: GPT-2's c_attn is q, k and v."""
-    shared = defaultdict(list)
-    for name in config.parameter_shapes():
-        shared[hf_name(config, name)].append(name)
-    return dict(shared)
-
-
 def _low_rank_tensors(trained: Mapping[str, Tensor], config: ArgonneConfig, lora: Lora) -> dict[str, Tensor]:
     """Adapters that share a twin are one of a higher rank: the `a`s stacked, and the `b`s down a diagonal."""
     tensors, shapes = {}, config.parameter_shapes()
     adapted = {f"blocks.{layer}.{target}.weight" for layer in range(config.n_layer) for target in lora.targets}
-    for stock, names in _sharing(config).items():
+    for stock, names in twin_groups(config).items():
         if adapted.isdisjoint(names):
             continue
         pairs = [
@@ -114,17 +104,16 @@ def _whole_tensors(
 ) -> dict[str, Tensor]:
     tensors = {
         stock: _flip(config, names[0], torch.cat([trained[name] for name in names]))
-        for stock, names in _sharing(config).items()
+        for stock, names in twin_groups(config).items()
         if names[0] in unfrozen
     }
-    if config.tie_embeddings and _EMBEDDING in unfrozen:
-        tensors["lm_head.weight"] = trained[_EMBEDDING].clone()  # PEFT looks for both
+    if config.tie_embeddings and EMBEDDING in unfrozen:
+        tensors["lm_head.weight"] = trained[EMBEDDING].clone()  # PEFT looks for both
     return tensors
 
 
 def _flip(config: ArgonneConfig, name: str, tensor: Tensor) -> Tensor:
-    """GPT-2's blocks hold their matrices as [in, out]."""
-    return tensor.T if config.classic and name.startswith("blocks.") and tensor.ndim == 2 else tensor
+    return tensor.T if is_transposed(config, name) and tensor.ndim == 2 else tensor
 
 
 def open_adapter(folder: str | Path, open_base: Callable[[str], SavedModel]) -> SavedModel:
@@ -162,7 +151,7 @@ def _apply(base: SavedModel, tensors: dict[str, Tensor], settings: AdapterSettin
     config = replace(base.config, tie_embeddings=False)  # an adapter may treat a tied pair apart
     whole: dict[str, Tensor] = {}
     updates: dict[str, tuple[Tensor, Tensor, float]] = {}
-    for stock, names in _sharing(config).items():
+    for stock, names in twin_groups(config).items():
         module, _, kind = stock.rpartition(".")
         for key in (f"{module}.base_layer.{kind}", stock):
             if key in tensors:
@@ -177,12 +166,12 @@ def _apply(base: SavedModel, tensors: dict[str, Tensor], settings: AdapterSettin
         raise UserError(f"modules_to_save lists {unsaved[0]}, but the adapter has no weights for it.")
     if base.config.tie_embeddings and _stays_tied(whole, updates, settings):
         config = base.config
-    if _EMBEDDING in whole:
-        config = replace(config, vocab_size=len(whole[_EMBEDDING]))
+    if EMBEDDING in whole:
+        config = replace(config, vocab_size=len(whole[EMBEDDING]))
     _check_shapes(config, base.config, whole, updates)
 
     def read(name: str) -> Tensor:
-        source = _EMBEDDING if name == _HEAD and base.config.tie_embeddings else name
+        source = EMBEDDING if name == HEAD and base.config.tie_embeddings else name
         weight = (whole[name] if name in whole else base.weights[source]).float()
         if name not in updates:
             return weight.contiguous()
@@ -206,16 +195,16 @@ def _take_factors(tensors: dict[str, Tensor], module: str) -> tuple[Tensor, Tens
 
 def _lacks(config: ArgonneConfig, whole: dict[str, Tensor], module: str) -> bool:
     """A listed module that the model doesn't have, such as a classifier, is nothing to PEFT either."""
-    stocks = _sharing(config).items()
+    stocks = twin_groups(config).items()
     return any(f".{stock}".endswith(f".{module}.weight") and names[0] not in whole for stock, names in stocks)
 
 
 def _stays_tied(whole: dict[str, Tensor], updates: dict[str, Any], settings: AdapterSettings) -> bool:
-    if _EMBEDDING in updates or _HEAD in updates:
+    if EMBEDDING in updates or HEAD in updates:
         return False
-    if _EMBEDDING in whole and _HEAD in whole:
-        return torch.equal(whole[_EMBEDDING], whole[_HEAD])
-    return _HEAD not in whole and (_EMBEDDING not in whole or settings.ensure_weight_tying)
+    if EMBEDDING in whole and HEAD in whole:
+        return torch.equal(whole[EMBEDDING], whole[HEAD])
+    return HEAD not in whole and (EMBEDDING not in whole or settings.ensure_weight_tying)
 
 
 def _check_shapes(

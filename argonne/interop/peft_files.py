@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from argonne.errors import UserError
-from argonne.fetch import read_json
+from argonne.files import read_json
 from argonne.records import build
 
 CONFIG = "adapter_config.json"

@@ -12,10 +12,9 @@ from torch import Tensor
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.interop.saved import LazyWeights, SavedModel
+from argonne.model.config import VOCABULARY
 from argonne.model.network import seed_for
 from argonne.model.tuning import Tuning
-
-VOCABULARY = ("embedding.tokens.weight", "head.output.weight")  # the matrices with a row for each token
 
 _NOISE = 0.01  # of the known rows' size: enough to tell new tokens apart
 # What changes a model's output without showing in its weights' shapes. Stored fingerprints depend on this list.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from argonne.errors import UserError
-from argonne.interop.names import hf_name
+from argonne.interop.names import hf_name, is_transposed, twin_groups
 from argonne.interop.saved import LazyWeights
 from argonne.interop.tensors import Stored, account_for, merge_copy, unwrapped
-from argonne.model.config import ArgonneConfig
+from argonne.model.config import EMBEDDING, ArgonneConfig
 
 # Causal masks and rotary tables, which older versions of transformers saved.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -21,9 +21,9 @@ _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
 def to_twin(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> LazyWeights:
     def read(names: list[str]) -> Tensor:
         joined = torch.cat([weights[name].detach().cpu() for name in names])  # a copy, even of one
-        return joined.T.contiguous() if _transposed(config, names[0]) else joined
+        return joined.T.contiguous() if is_transposed(config, names[0]) else joined
 
-    return LazyWeights({theirs: partial(read, names) for theirs, names in _groups(config).items()})
+    return LazyWeights({theirs: partial(read, names) for theirs, names in twin_groups(config).items()})
 
 
 def from_twin(config: ArgonneConfig, stored: Mapping[str, Stored], where: Path) -> LazyWeights:
@@ -31,32 +31,20 @@ def from_twin(config: ArgonneConfig, stored: Mapping[str, Stored], where: Path) 
     named = {unwrapped(name): tensor for name, tensor in stored.items() if not _BUFFERS.fullmatch(name)}
     bare = not any(name.startswith(prefix) for name in named)
     tensors = {prefix + name if bare and name != "lm_head.weight" else name: tensor for name, tensor in named.items()}
-    if config.tie_embeddings and not merge_copy(tensors, "lm_head.weight", hf_name(config, "embedding.tokens.weight")):
+    if config.tie_embeddings and not merge_copy(tensors, "lm_head.weight", hf_name(config, EMBEDDING)):
         raise UserError(
             f"config.json in {where} ties the head to the embedding, but the two differ. "
             'Set "tie_word_embeddings": false.'
         )
-    groups, our_shapes, shapes = _groups(config), config.parameter_shapes(), {}
+    groups, our_shapes, shapes = twin_groups(config), config.parameter_shapes(), {}
     for theirs, names in groups.items():
         rows, *rest = our_shapes[names[0]]
-        shapes[theirs] = (rows * len(names), *rest)[:: -1 if _transposed(config, names[0]) else 1]
+        shapes[theirs] = (rows * len(names), *rest)[:: -1 if is_transposed(config, names[0]) else 1]
     account_for(tensors, shapes, where)
 
     def read(name: str) -> Tensor:
         theirs = hf_name(config, name)
-        joined = tensors[theirs].read().T if _transposed(config, name) else tensors[theirs].read()
+        joined = tensors[theirs].read().T if is_transposed(config, name) else tensors[theirs].read()
         return joined.chunk(len(groups[theirs]))[groups[theirs].index(name)].contiguous()
 
     return LazyWeights({name: partial(read, name) for name in our_shapes})
-
-
-def _groups(config: ArgonneConfig) -> dict[str, list[str]]:
-    """Each of the twin's tensors, with those of ours that make it up, in order."""
-    groups: dict[str, list[str]] = {}
-    for name in config.parameter_shapes():
-        groups.setdefault(hf_name(config, name), []).append(name)
-    return groups
-
-
-def _transposed(config: ArgonneConfig, name: str) -> bool:
-    return config.classic and name.startswith("blocks.") and name.endswith(".weight") and ".norm." not in name

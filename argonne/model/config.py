@@ -8,6 +8,8 @@ from argonne.errors import UserError
 
 Arch = Literal["classic", "modern"]
 
+EMBEDDING, HEAD = VOCABULARY = ("embedding.tokens.weight", "head.output.weight")  # they have a row for each token
+
 # The contexts in which a CPU attends block by block. Shorter gains little, and longer keeps too many attention weights.
 CPU_BLOCK_LENGTHS = range(256, 1025)
 
@@ -115,13 +117,13 @@ class ArgonneConfig:
         if self.qk_norm:
             block["attention.query_norm.weight"] = block["attention.key_norm.weight"] = (self.head_dim,)
 
-        shapes: dict[str, tuple[int, ...]] = {"embedding.tokens.weight": (self.vocab_size, self.n_embd)}
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, self.n_embd)}
         if self.classic:
             shapes["embedding.positions.weight"] = (self.block_size, self.n_embd)
         shapes |= {f"blocks.{layer}.{name}": shape for layer in range(self.n_layer) for name, shape in block.items()}
         shapes |= norm("head.norm")
         if not self.tie_embeddings:
-            shapes["head.output.weight"] = (self.vocab_size, self.n_embd)
+            shapes[HEAD] = (self.vocab_size, self.n_embd)
         return shapes
 
     @property

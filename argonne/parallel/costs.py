@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from argonne.model.config import CPU_BLOCK_LENGTHS, ArgonneConfig, chunk_rows
+from argonne.model.config import CPU_BLOCK_LENGTHS, EMBEDDING, ArgonneConfig, chunk_rows
 from argonne.model.tuning import Tuning
 from argonne.parallel.hardware import GPUS, Hardware
 from argonne.parallel.plan import Precision
@@ -42,7 +42,7 @@ class Workload:
             words = name.split(".")
             owned.setdefault(".".join(words[: 3 if words[0] == "blocks" else 1]), {})[name] = shape
         if config.tie_embeddings:
-            owned["head"]["embedding.tokens.weight"] = shapes["embedding.tokens.weight"]
+            owned["head"][EMBEDDING] = shapes[EMBEDDING]
         if lora := self.tuning.lora:
             for target in lora.targets:
                 for layer in range(config.n_layer):
@@ -59,7 +59,7 @@ class Workload:
 
     @cached_property
     def trained(self) -> int:
-        twice = self.config.tie_embeddings and self.tuning.trains("embedding.tokens.weight")
+        twice = self.config.tie_embeddings and self.tuning.trains(EMBEDDING)
         return sum(part.trained for part in self.parts) - twice * self.config.vocab_size * self.config.n_embd
 
     @cached_property

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from argonne.errors import UserError
-from argonne.parallel.hardware import cpu_has_bf16
+from argonne.parallel.hardware import check_device_name, cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,10 +25,9 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def find_device(name: str) -> torch.device:
+    check_device_name(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise UserError(f"device is {name!r}, but must be auto, cpu, cuda or cuda:N.")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UserError(f"there is no {name}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from argonne.data.batch import IGNORE, Batch
 from argonne.model.building import build_network
 from argonne.model.cache import KVCache
+from argonne.model.config import EMBEDDING, HEAD
 from argonne.model.network import Embedding, Head
 from argonne.parallel.costs import Workload
 from argonne.parallel.devices import DTYPES, upload
-from argonne.parallel.gradients import TIED, Gradients
+from argonne.parallel.gradients import Gradients
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.plan import Plan
 from argonne.parallel.sharding import Sharder
@@ -51,7 +52,7 @@ class Engine:
         # Under their global names. The network lists a tied matrix once, and may list the copy that isn't ours.
         held = {id(parameter) for stage in self.stages.values() for parameter in stage.parameters()}
         self.parameters = {
-            TIED if name == "head.output.weight" and work.config.tie_embeddings else name: parameter
+            EMBEDDING if name == HEAD and work.config.tie_embeddings else name: parameter
             for name, parameter in network.named_parameters(remove_duplicate=False)
             if id(parameter) in held and parameter.requires_grad
         }

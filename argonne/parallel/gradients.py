@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor, nn
 
+from argonne.model.config import EMBEDDING
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import local
-
-TIED = "embedding.tokens.weight"
 
 
 class Gradients:
     def __init__(self, parameters: dict[str, nn.Parameter], mesh: Mesh, sharded: bool, tied: bool) -> None:
         self._parameters, self._mesh = parameters, mesh
-        self._tied_across = tied and mesh.pp > 1 and TIED in parameters
+        self._tied_across = tied and mesh.pp > 1 and EMBEDDING in parameters
         # What is counted in the norm, and saved, here. The pipeline's first stage speaks for the tied matrix.
-        self.own = [name for name in parameters if not (self._tied_across and mesh.position > 0 and name == TIED)]
+        self.own = [name for name in parameters if not (self._tied_across and mesh.position > 0 and name == EMBEDDING)]
         if mesh.replica > 0 and not sharded:
             self.own = []
 
@@ -40,7 +39,7 @@ class Gradients:
         if self._flat is not None and len(self._flat):
             self._mesh.sum(self._flat, self._mesh.replicas)
         if self._tied_across:
-            self._mesh.sum(self[TIED], self._mesh.ends)
+            self._mesh.sum(self[EMBEDDING], self._mesh.ends)
         if not self.own:
             return torch.zeros((), device=self._mesh.device)
         return torch.nn.utils.get_total_norm([self[name] for name in self.own]).square()

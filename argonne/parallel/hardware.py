@@ -81,10 +81,13 @@ def described(text: str) -> Hardware:
     return Hardware("cuda", name, (gigabytes * 10**9,) * count, 8 * count, GPUS[name].bf16)
 
 
-def detect(device: str) -> Hardware:
-    """`device` is auto, cpu, cuda or cuda:N."""
+def check_device_name(device: str) -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise UserError(f"device is {device!r}, but must be auto, cpu, cuda or cuda:N.")
+
+
+def detect(device: str) -> Hardware:
+    check_device_name(device)
     has_driver = device != "cpu" and (Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi"))
     first = int(device.partition(":")[2] or 0)
     gpus = (_probe_gpus() if has_driver else [])[first : first + 1 if ":" in device else None]

@@ -80,7 +80,8 @@ def scheduled_pass(
         losses: list[Tensor] = []
         # The labels go in as a keyword, so that the last stage can do the head and the loss in chunks.
         keywords = {"targets": targets} | ({} if positions is None else {"positions": positions})
-        schedule.step(*[inputs] * (0 in stages), target=targets, losses=losses, return_outputs=False, **keywords)
+        arguments = [inputs] if 0 in stages else []
+        schedule.step(*arguments, target=targets, losses=losses, return_outputs=False, **keywords)
         return losses
 
     return run

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
+from argonne.console import plural
+
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -51,6 +53,15 @@ class Plan:
         if self.micro_batches > self.pp:
             return replace(self, micro_batches=self.pp)
         return None
+
+    def describe(self) -> str:
+        layout = f"{self.pp} stages under {self.schedule}" if self.pp > 1 else "1 stage"
+        if self.dp > 1:
+            layout += f" x {self.dp} {'sharded replicas' if self.fsdp else 'replicas'}"
+        words = [layout, self.describe_pass(), self.precision]
+        words += ["compiled"] if self.compile else []
+        words += [f"{plural(self.threads, 'thread')} a worker"] if self.device == "cpu" else []
+        return ", ".join(words)
 
     def describe_pass(self) -> str:
         text = f"micro-batch {self.micro_batch_size}" + (f", {self.micro_batches} to a pass" if self.pp > 1 else "")

@@ -157,7 +157,7 @@ def _event_marks(frame: Frame, x: Axis) -> list[Mark]:
     marks = []
     for group, place, following in zip(near.values(), places, [*places[1:], frame.width], strict=False):
         lines = [f"{run}, step {event.step:,}: {event.name}. {event.detail[:200]}".strip() for run, _, event in group]
-        title = "\n".join(lines[:5] + [f"and {len(lines) - 5:,} more"] * (len(lines) > 5))
+        title = "\n".join(lines[:5] + ([f"and {len(lines) - 5:,} more"] if len(lines) > 5 else []))
         label = ", ".join(dict.fromkeys(event.name for _, _, event in group))
         fits = place + (len(label) + 2) * _LETTER_WIDTH < following
         marks.append(Mark(place, group[0][1], title, label if fits else ""))

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from argonne.console import format_bytes, format_count, format_duration, printable
+from argonne.console import format_bytes, format_count, format_duration, plural, printable
 from argonne.data.chat.conversations import Conversations
 from argonne.parallel.forecast import Forecast
 from argonne.parallel.partition import describe_parts
@@ -13,26 +13,21 @@ from argonne.settings.choices import Choices
 
 def briefing(choices: Choices, forecast: Forecast) -> str:
     config, recipe, plan, work = choices.config, choices.recipe, forecast.plan, forecast.work
-    picked = ", picked by auto" * (choices.flags.get("preset", "auto") == "auto" and not choices.origin)
+    picked = ", picked by auto" if choices.flags.get("preset", "auto") == "auto" and not choices.origin else ""
     length = f"{format_count(recipe.steps * recipe.batch_size * recipe.block_size)} tokens"
     if choices.data:
         length += f", {recipe.steps * recipe.batch_size / choices.data.rows_per_epoch(recipe.block_size):.3g} epochs"
     lines = [
         *([choices.data.describe()] if choices.data else []),
-        f"model: {config.arch}, {config.parameter_count:,} parameters{picked}: {config.n_layer} layers, "
-        f"{config.n_head} heads, width {config.n_embd}, context {recipe.block_size}, vocabulary {config.vocab_size}",
+        f"model: {config.arch}, {config.parameter_count:,} parameters{picked}: {plural(config.n_layer, 'layer')}, "
+        f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {recipe.block_size}, "
+        f"vocabulary {config.vocab_size}",
         f"recipe: {recipe.steps} steps of {recipe.batch_size} sequences ({length}), {recipe.optimizer} at "
         f"{recipe.lr:.3g}, {recipe.lr_schedule} schedule, dropout {config.dropout:g}",
     ]
     if isinstance(choices.data, Conversations):
         lines.append(f"trainable: {work.trained:,} parameters ({work.trained / config.parameter_count:.2%})")
-    stages = f"{plan.pp} stages under {plan.schedule}" if plan.pp > 1 else "1 stage"
-    replicas = f" x {plan.dp} {'sharded ' * plan.fsdp}replicas" * (plan.dp > 1)
-    threads = f", {plan.threads} {'threads' if plan.threads > 1 else 'thread'} a worker" * (plan.device == "cpu")
-    lines += [
-        f"hardware: {forecast.hardware.describe()}",
-        f"layout: {stages}{replicas}, {plan.describe_pass()}, {plan.precision}{', compiled' * plan.compile}{threads}",
-    ]
+    lines += [f"hardware: {forecast.hardware.describe()}", f"layout: {plan.describe()}"]
     return "\n".join(lines + (stage_table(forecast) if plan.pp > 1 or choices.flags.get("dry_run") else []))
 
 
@@ -70,7 +65,7 @@ def _schedule_picture(forecast: Forecast) -> list[str]:
     """A long pass is drawn with fewer micro-batches, or each would be less than a letter wide."""
     plan = forecast.plan
     drawn = replace(plan, micro_batches=min(plan.micro_batches, plan.pp * max(1, 8 // plan.pp)))
-    second = "; lower case for a worker's second stage" * (len(plan.stages) > plan.pp)
+    second = "; lower case for a worker's second stage" if len(plan.stages) > plan.pp else ""
     key = f"Forward, Backward, Weights' gradients{second}"
     lines = picture(replace(forecast, plan=drawn).timelines)
     return [

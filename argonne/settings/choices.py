@@ -45,6 +45,12 @@ class Choices:
     checkpoint: "Checkpoint | None" = None
 
 
+def sources_of(flags: Flags) -> Flags:
+    """The flags that say what a run starts from and what it reads. It stores them as they were given."""
+    starts = {name: flags[name] for name in ("preset", "init_from", "model", "revision") if name in flags}
+    return starts | only(DataOptions, flags) | only(ChatOptions, flags) | only(TuningOptions, flags)
+
+
 def from_scratch(flags: Flags, hardware: Hardware) -> Choices:
     name, flags = flags.get("preset", "auto"), under_preset(flags)
     # A shape that can't be is refused before the data is read. `auto` is tried at its largest.
@@ -94,14 +100,16 @@ def from_model(flags: Flags, finetune: bool) -> Choices:
 
 def find_origin(source: str, flags: Flags) -> tuple[Origin, "SavedModel"]:
     from argonne.checkpoint.opening import locate, open_model  # torch, which a run from scratch never imports here
+    from argonne.checkpoint.reading import Checkpoint
     from argonne.interop.tuned import fingerprint
 
-    path, revision, n_head = locate(source), flags.get("revision"), flags.get("n_head")
+    found, revision, n_head = locate(source), flags.get("revision"), flags.get("n_head")
+    path = found.path if isinstance(found, Checkpoint) else found
     if Path(flags["out"]).resolve() in (path.resolve(), *path.resolve().parents):
         raise UserError(
             f"{source} lies in --out {flags['out']}, which the new run would write over. Use another --out."
         )
-    model = open_model(path if path.exists() else source, revision=revision, n_head=n_head)
+    model = open_model(found if path.exists() else source, revision=revision, n_head=n_head)
     if path.exists():
         source = str(path.absolute())
     else:  # the commit, since a branch may move before the run ends

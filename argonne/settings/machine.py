@@ -79,7 +79,7 @@ def parse_duration(text: str) -> float:
     number = r"(\d+(?:\.\d+)?)"
     with_units = rf"(?:{number}d)?(?:{number}h)?(?:{number}m)?(?:{number}s)?"
     text = text.replace(" ", "").lower()
-    match = re.fullmatch(with_units, text + "s" * bool(re.fullmatch(number, text)))
+    match = re.fullmatch(with_units, f"{text}s" if re.fullmatch(number, text) else text)
     match = match or re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
     parts = match.groups() if match else (0, 0, 0, 0)
     if seconds := sum(float(part or 0) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=True)):

@@ -8,8 +8,6 @@ import yaml
 from argonne.checkpoint.folder import list_checkpoints, read_rows
 from argonne.console import format_bytes, say, warn
 from argonne.data.chat.conversations import Conversations
-from argonne.data.chat.options import ChatOptions
-from argonne.data.options import DataOptions
 from argonne.errors import UserError
 from argonne.files import require_space, write_text
 from argonne.parallel.forecast import Forecast
@@ -17,11 +15,10 @@ from argonne.parallel.hardware import Hardware
 from argonne.parallel.plan import Plan
 from argonne.records import build
 from argonne.settings.briefing import briefing, dry_run_json, dry_run_text
-from argonne.settings.choices import Choices, from_model, from_scratch
+from argonne.settings.choices import Choices, from_model, from_scratch, sources_of
 from argonne.settings.flags import Flags, group, only
 from argonne.settings.machine import deadline, new_plan, plan_key
 from argonne.settings.options import ModelOptions
-from argonne.settings.tuning import TuningOptions
 from argonne.training.folder import Memo
 from argonne.training.job import Cadence, Job, checkpoint_size, workload
 from argonne.training.monitor import Outcome, Outlets
@@ -148,11 +145,8 @@ def _cadence(choices: Choices) -> Cadence:
 
 def _settings(choices: Choices, cadence: Cadence, plan: Plan) -> Flags:
     """What repeats the run. Where it is sent, and any command to run, are left out: checkpoints get shared."""
-    flags = choices.flags
-    settings: Flags = {name: flags[name] for name in ("preset", "init_from", "model", "revision") if name in flags}
-    for cls in (DataOptions, ChatOptions, TuningOptions):
-        settings |= only(cls, flags)
-    settings |= only(ModelOptions, vars(choices.config)) | vars(choices.recipe) | vars(cadence)
+    settings = sources_of(choices.flags) | only(ModelOptions, vars(choices.config))
+    settings |= vars(choices.recipe) | vars(cadence)
     machine = ("pp", "dp", "fsdp", "micro_batch_size", "activation_checkpointing", "threads", "precision", "compile")
     settings |= {name: getattr(plan, name) for name in machine} | {"pp_schedule": plan.schedule}
     return yaml.safe_load(yaml.safe_dump(settings, sort_keys=False))  # tuples become lists
@@ -164,11 +158,13 @@ def _elapsed(choices: Choices, out: Path) -> float:
 
 
 def _reserve_disk(job: Job, step: int) -> None:
-    """Beside those kept, there may be the best, a wsd run's last before the decay, and one being written twice over."""
-    size, cadence, steps = checkpoint_size(job.work), job.cadence, job.recipe.steps - step
-    saves = 1 + (steps // cadence.checkpoint_every if cadence.checkpoint_every else 0)
-    most = cadence.keep_checkpoints + 2 + (job.recipe.lr_schedule == "wsd") if cadence.keep_checkpoints else saves
-    count = max(1, min(saves, most - len(list_checkpoints(job.folder)) * bool(cadence.keep_checkpoints)))
-    total = (count + (job.plan.workers > 1 and size <= cadence.shard_above)) * size + 4 * job.config.parameter_count
+    size, cadence = checkpoint_size(job.work), job.cadence
+    count = 1 + ((job.recipe.steps - step) // cadence.checkpoint_every if cadence.checkpoint_every else 0)
+    if cadence.keep_checkpoints:  # beside them: the best, the one being written, and wsd's last before the decay
+        most = cadence.keep_checkpoints + (3 if job.recipe.lr_schedule == "wsd" else 2)
+        count = max(1, min(count, most - len(list_checkpoints(job.folder))))
+    if job.plan.workers > 1 and size <= cadence.shard_above:
+        count += 1  # the workers' parts, until they are merged
+    total = count * size + 4 * job.config.parameter_count
     say(f"checkpoints: {format_bytes(size)} each, in {job.out}; up to {format_bytes(total)} with the final model")
     require_space(job.folder, total, "the checkpoints", "Lower --keep-checkpoints, or use another --out.")

@@ -16,8 +16,9 @@ from argonne.data.corpus import Corpus, prepare_corpus
 from argonne.data.options import DataOptions
 from argonne.data.tokenizer_files import load_tokenizer
 from argonne.errors import UserError
+from argonne.model.config import VOCABULARY
 from argonne.records import build
-from argonne.settings.choices import Choices, count_steps, find_origin
+from argonne.settings.choices import Choices, count_steps, find_origin, sources_of
 from argonne.settings.flags import LENGTHS, Flags, group, layered, only, spelt
 from argonne.settings.options import CadenceOptions, ModelOptions
 from argonne.settings.tuning import TuningOptions, resolve_tuning
@@ -32,10 +33,7 @@ def from_checkpoint(flags: Flags, checkpoint: Checkpoint, finetune: bool) -> Cho
     _compare_flags(flags, header, state.recipe)
     header = _compare_origin(flags, header)
 
-    kept = ("preset", "init_from", "model", "revision")
-    stored = {name: header.settings[name] for name in kept if name in header.settings}
-    for cls in (DataOptions, ChatOptions, TuningOptions, CadenceOptions):
-        stored |= only(cls, header.settings)
+    stored = sources_of(header.settings) | only(CadenceOptions, header.settings)
     given, flags = flags, layered(stored, flags)
     data = _same_data(flags, header, state)
 
@@ -73,7 +71,7 @@ def _compare_flags(flags: Flags, header: Header, recipe: Recipe) -> None:
     if method := only(TuningOptions, flags):
         method = only(TuningOptions, header.settings) | method
         tuning = resolve_tuning(group(TuningOptions, method), header.config, grown=False)
-        added = {"embedding.tokens.weight", "head.output.weight"} if "add_tokens" in header.settings else set()
+        added = set(VOCABULARY) if "add_tokens" in header.settings else set()
         same = set(tuning.unfrozen or ()) | added == set(header.tuning.unfrozen or ()) | added
         if not same or replace(tuning, unfrozen=header.tuning.unfrozen) != header.tuning:
             before = " ".join(f"{spelt(name)} {value}" for name, value in only(TuningOptions, header.settings).items())

@@ -13,7 +13,7 @@ import yaml
 
 from argonne.errors import UserError
 from argonne.interop.names import hf_name
-from argonne.model.config import ArgonneConfig
+from argonne.model.config import EMBEDDING, VOCABULARY, ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.records import Given
 
@@ -59,7 +59,7 @@ def resolve_tuning(options: TuningOptions, config: ArgonneConfig, grown: bool) -
     names = _stock_names(config)
     unfrozen = {name for item in options.unfreeze or () for name in _unfrozen_by(item, names)}
     if grown:
-        unfrozen |= {"embedding.tokens.weight", "head.output.weight"}
+        unfrozen |= set(VOCABULARY)
     if lora:
         _check_fits_adapter(unfrozen, lora, config)
     return Tuning(lora, options.quantize, tuple(name for name in config.parameter_shapes() if name in unfrozen))
@@ -104,7 +104,7 @@ def _resolve_targets(given: Sequence[str], config: ArgonneConfig) -> tuple[str, 
 def _stock_names(config: ArgonneConfig) -> list[tuple[str, str]]:
     """Pairs of a Hugging Face name and ours. A tied embedding answers to the head's name too."""
     names = [(hf_name(config, name), name) for name in config.parameter_shapes()]
-    return [*names, ("lm_head.weight", "embedding.tokens.weight")] if config.tie_embeddings else names
+    return [*names, ("lm_head.weight", EMBEDDING)] if config.tie_embeddings else names
 
 
 def _unfrozen_by(item: str, names: list[tuple[str, str]]) -> set[str]:

@@ -71,7 +71,7 @@ class Keeper:
             base = origin.source + (f"@{origin.revision}" if origin.revision else ""), origin.fingerprint
             write_adapter(job.folder / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, *base)
         model = model_of(checkpoint.header, checkpoint.weights, check=False)
-        write_folder(model, job.folder / "final", facts=card_facts(checkpoint.path))
+        write_folder(model, job.folder / "final", facts=card_facts(checkpoint))
         self._prune()
         Memo(job.plan, job.plan_key, finished_step=job.recipe.steps).write(job.folder)
 

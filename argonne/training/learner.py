@@ -12,7 +12,7 @@ from torch import Tensor
 
 from argonne.checkpoint.opening import open_origin
 from argonne.checkpoint.reading import Checkpoint
-from argonne.data.batch import IGNORE, Batch, Cursor
+from argonne.data.batch import Batch, BatchSource, Cursor
 from argonne.data.chat.template import encode_chat_prompt
 from argonne.inference.generation import generate
 from argonne.inference.sampling import Sampling
@@ -46,6 +46,7 @@ class Step:
 class Learner:
     def __init__(self, job: Job, mesh: Mesh, checkpoint: Checkpoint | None, recorder: Recorder) -> None:
         self.job, self.mesh, self._recorder = job, mesh, recorder
+        self._data: BatchSource = job.data
         self.progress = build(Progress, checkpoint.header.state["progress"]) if checkpoint else Progress()
         self.progress.loss_scale = (self.progress.loss_scale or LossScale()) if job.plan.precision == "fp16" else None
         self.engine = Engine(job.work, job.plan, mesh, _starting_weights(job, checkpoint), job.recipe.seed)
@@ -53,10 +54,8 @@ class Learner:
         self.optimizer = Optimizer(self.engine, job.recipe, saved, self.progress.updates)
 
     def batches(self) -> Iterator[tuple[Batch, Cursor]]:
-        job, recipe = self.job, self.job.recipe
-        source = job.data.batches(
-            job.tokenizer, recipe.block_size, recipe.batch_size, recipe.seed, self.progress.cursor
-        )
+        tokenizer, recipe, cursor = self.job.tokenizer, self.job.recipe, self.progress.cursor
+        source = self._data.batches(tokenizer, recipe.block_size, recipe.batch_size, recipe.seed, cursor)
         return self._shared(prefetched(source))
 
     def step(self, batch: Batch, cursor: Cursor) -> Step:
@@ -91,7 +90,7 @@ class Learner:
             if should_stop():
                 return None
         row: dict[str, Any] = sum(scores.values(), Score()).as_row()
-        if len(consumed := self.job.data.consumed(self.progress.cursor or {}, self.job.recipe.block_size)) > 1:
+        if len(consumed := self._data.consumed(self.progress.cursor or {})) > 1:
             losses = {name: score.loss / score.tokens for name, score in scores.items() if score.tokens}
             row["sources"] = {name: {"val_loss": losses.get(name), **vars(used)} for name, used in consumed.items()}
         return row
@@ -136,15 +135,14 @@ class Learner:
     def _validation(self, rows: int | None = None) -> Iterator[tuple[str, Batch]]:
         job, plan = self.job, self.job.plan
         rows = rows or 8 * plan.workers * plan.micro_batch_size  # enough to keep a pipeline full
-        return self._shared(job.data.validation(job.tokenizer, job.recipe.block_size, rows))
+        return self._shared(self._data.validation(job.tokenizer, job.recipe.block_size, rows))
 
     def _score(self, batch: Batch) -> Score:
         loss = self._within_memory(lambda: self.engine.summed_loss(batch))
-        size = self.job.tokenizer.byte_lengths[batch.targets[batch.targets != IGNORE]].sum()
-        return Score(loss, batch.labelled, int(size))
+        return Score.of(loss, batch, self.job.tokenizer)
 
     def _shared(self, items: Iterator[T]) -> Iterator[T]:
-        return self.mesh.control.read_once(items) if self.job.data.streaming else items
+        return self.mesh.control.read_once(items) if self._data.streaming else items
 
     def _within_memory(self, attempt: Callable[[], T]) -> T:
         """A lone worker backs off in place. With others it must restart, since they are waiting inside the step."""

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from argonne.checkpoint.folder import Row, list_checkpoints, read_rows
+from argonne.checkpoint.folder import Row, latest, list_checkpoints, read_rows
 from argonne.console import format_count, format_duration, in_notebook, is_interactive, say, warn
 from argonne.errors import ArgonneError
 from argonne.parallel.link import Message
@@ -137,14 +137,14 @@ class Monitor:
         self.outcome = Outcome(self._job.folder, status, step)
 
     def _summarize(self, outcome: Outcome) -> None:
-        out, latest = outcome.out, self._latest()
+        out, last = outcome.out, latest(read_rows(outcome.out, "metrics"))
         if events := Counter(row["event"] for row in read_rows(out, "events")):
             counts = ", ".join(f"{count} {event}" for event, count in events.items())
             say(f"Events: {counts}. See {out / 'events.jsonl'}.")
         if outcome.status == "stopped":
             say(f"Stopped after step {outcome.step} of {self._job.recipe.steps}. Run the same command to go on.")
         else:
-            print(f"Finished {outcome.step} steps in {format_duration(latest['elapsed_s'])}: {_validation(latest)}.")
+            print(f"Finished {outcome.step} steps in {format_duration(last['elapsed_s'])}: {_validation(last)}.")
             chat = " --chat" if self._job.data.kind == "conversations" else ""
             command = f"python -m argonne.generate {shlex.quote(str(out))}{chat}"
             print(f"The model is in {out / 'final'}. Try it: {command}", flush=True)
@@ -152,16 +152,14 @@ class Monitor:
     def _push(self, repo: str) -> None:
         from argonne.interop.hub import push_folder
 
-        final, latest = self._job.folder / "final", self._latest()
-        message = f"Step {latest['step']}: validation loss {_number(latest['val_loss'])}"
+        final, last = self._job.folder / "final", latest(read_rows(self._job.folder, "metrics"))
+        message = f"Step {last['step']}: validation loss {_number(last['val_loss'])}"
         try:
             say(f"Pushed to {push_folder(final, repo, message, not self._outlets.public)}")
         except ArgonneError as error:
-            again = ["argonne", "export", self._job.out, "--push-to-hub", repo, *["--public"] * self._outlets.public]
+            again = ["argonne", "export", self._job.out, "--push-to-hub", repo]
+            again += ["--public"] if self._outlets.public else []
             warn(f"{error}\nThe model is safe. To try again: {shlex.join(again)}")
-
-    def _latest(self) -> Row:
-        return {key: value for row in read_rows(self._job.folder, "metrics") for key, value in row.items()}
 
 
 def _progress_bar(steps: int, step: int) -> Any:

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any
 
-from argonne.checkpoint.folder import Row, read_rows
+from argonne.checkpoint.folder import Row, latest, read_rows
 from argonne.files import write_text
 from argonne.parallel.link import Link
 from argonne.parallel.schedules import Span
@@ -32,7 +32,7 @@ class Recorder:
         rewind_rows(self._job.folder, step)
         self._link.send("rewind", step=step)
         metrics, samples = (read_rows(self._job.folder, name) for name in ("metrics", "samples"))
-        self.latest = {key: value for row in metrics for key, value in row.items()}
+        self.latest = latest(metrics)
         evaluated = any(row["step"] == step and "val_loss" in row for row in metrics)
         return evaluated, any(row["step"] == step for row in samples)
 

@@ -138,7 +138,7 @@ def test_a_resume_late_in_an_epoch_gives_its_rest_and_then_whole_epochs(tmp_path
     after = take(corpus, tokenizer, rows + 2, cursor=before[-1][1])
     batches = [batch for batch, _ in before + after]
     assert sorted(targets_of(batches[:rows])) == sorted(targets_of(batches[rows:]))
-    assert [used.epochs for used in corpus.consumed(after[-1][1], 8).values()] == [2.0]
+    assert [used.epochs for used in corpus.consumed(after[-1][1]).values()] == [2.0]
 
 
 @both_ways
@@ -153,8 +153,8 @@ def test_a_mix_keeps_its_shares_at_every_step_and_reports_each_source(tmp_path, 
     for batch, cursor in take(corpus, tokenizer, 200):
         given[max(batch.inputs.max(), batch.targets.max()) // 1000] += batch.labelled
         assert np.abs(given - given.sum() * np.array([0.5, 0.3, 0.2])).max() <= 8
-        assert [used.tokens for used in corpus.consumed(cursor, 8).values()] == given.tolist()
-    assert corpus.consumed(cursor, 8)[str(items[1])].epochs == pytest.approx(given[1] / 12)
+        assert [used.tokens for used in corpus.consumed(cursor).values()] == given.tolist()
+    assert corpus.consumed(cursor)[str(items[1])].epochs == pytest.approx(given[1] / 12)
     assert {name for name, _ in corpus.validation(tokenizer, 8, 4)} == set(map(str, items))
 
 

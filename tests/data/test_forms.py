@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from argonne.data.forms import row, text
-from argonne.data.rows import Ledger, read_rows
+from argonne.data.ledger import Ledger
+from argonne.data.rows import read_rows
 from argonne.errors import UserError
 from tests.data.samples import prose, read_documents, some_documents, write_jsonl
 

@@ -9,11 +9,10 @@ import torch.distributed as dist
 
 from argonne.data.batch import Batch
 from argonne.model.cache import KVCache
-from argonne.model.config import ArgonneConfig
+from argonne.model.config import EMBEDDING, ArgonneConfig
 from argonne.parallel.control import leave, meet_locally
 from argonne.parallel.costs import Workload
 from argonne.parallel.engine import Engine
-from argonne.parallel.gradients import TIED
 from argonne.parallel.link import pipe_link
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.partition import split_model
@@ -71,7 +70,7 @@ def transfers(control):
 def norms_three_and_four(control):
     """Each stage's gradients are replaced, just before they are combined. The replicas' two halves add up."""
     engine = engine_for(control, 2)
-    name = next(name for name in engine.parameters if name != TIED)
+    name = next(name for name in engine.parameters if name != EMBEDDING)
     combine = engine.gradients.combine
 
     def planted():
@@ -95,11 +94,14 @@ def overflow_on_one_stage(control):
 
 def tied_copies(control):
     engine = engine_for(control, 2)
-    optimizer, start = Optimizer(engine, RECIPE, {}, 0), engine.parameters[TIED].clone()
+    optimizer, start = Optimizer(engine, RECIPE, {}, 0), engine.parameters[EMBEDDING].clone()
     for _ in range(3):
         engine.backward(BATCH)
         optimizer.update(RECIPE.lr, 1.0)
-    return {"values": engine.parameters[TIED].tolist(), "moved": not torch.equal(start, engine.parameters[TIED])}
+    return {
+        "values": engine.parameters[EMBEDDING].tolist(),
+        "moved": not torch.equal(start, engine.parameters[EMBEDDING]),
+    }
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
-"""LoRA on a small chat model, against TRL's SFTTrainer: `python -m tools.bench.finetune --data gsm8k.jsonl`.
+"""LoRA on a small chat model, against TRL's SFTTrainer.
 
 Both train for one epoch on the same examples, with the same labels, rank, rates and number of steps. A short trial
 picks TRL's way of batching. One judge scores the base and both adapters on examples that neither saw.
 """
 
-import argparse
 import json
-import re
-import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from argonne.data.chat.packing import pack
-from argonne.files import cache_folder
 from argonne.parallel.hardware import cpu_has_bf16
+from tools.bench import ours
 from tools.bench.measure import BenchError, cores, count_rounds, in_turns, run_job
-from tools.bench.ours import argonne
 from tools.bench.table import Figure, ratio, section, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,16 +98,14 @@ def prepare(data: Path, folder: Path, sizes: Sizes, precision: str) -> Job:
 
 def train_ours(job: Job) -> Result:
     out = Path(tempfile.mkdtemp(dir=job.folder))
-    files = {"out": out, "data": job.folder / "train.jsonl", "val_data": job.folder / "last.jsonl"}
+    files = {"data": job.folder / "train.jsonl", "val_data": job.folder / "last.jsonl"}
     shape = {"steps": job.sizes.steps, "batch_size": job.sizes.rows, "block_size": job.block_size}
     machine = {"device": "cpu", "threads": cores(), "precision": job.precision, "compile": False}
     cadence = {"log_every": 1, "eval_every": 0, "sample_every": 0, "checkpoint_every": 0}
-    argonne("finetune", OUR_RECIPE | files | shape | machine | cadence | {"cache_dir": job.folder / "cache"})
-    rows = [row for row in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()) if "loss" in row]
-    after_imports = int(re.findall(r"memory after imports: (\d+)", (out / "logs/rank0.log").read_text())[-1])
-    first, last = rows[0], rows[-1]  # the first step warms up
+    run = ours.train_in(out, OUR_RECIPE | files | shape | machine | cadence, job.folder, command="finetune")
+    first, last = run.steps[0], run.steps[-1]  # the first step warms up
     speed = (last["labelled_tokens"] - first["labelled_tokens"]) / (last["elapsed_s"] - first["elapsed_s"])
-    memory = max(row["peak_memory"] for row in rows) - after_imports
+    memory = run.peak_memory - run.memory_after_imports
     return {"speed": speed, "memory": memory, "labelled": last["labelled_tokens"], "adapter": out / "adapter"}
 
 
@@ -176,22 +170,3 @@ def report(
         table(("", "Labelled tokens", "A second", "Memory, MB", "Held-out loss before", "After"), rows),
         f"TRL's batchings, in labelled tokens/s over a trial of {job.sizes.trial_steps} steps: {tried}.",
     )
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.finetune", description="Measure LoRA against TRL.")
-    parser.add_argument("--data", type=Path, required=True, help="JSON Lines with `question` and `answer`, as GSM8K")
-    parser.add_argument("--quick", action="store_true", help="a few examples: checks the harness only")
-    options = parser.parse_args()
-    work = cache_folder() / "bench"
-    work.mkdir(parents=True, exist_ok=True)
-    try:
-        print(run(options.data, work, options.quick))
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

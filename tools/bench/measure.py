@@ -41,7 +41,7 @@ def cores() -> int:
 def peer_python() -> str:
     python = Path(os.environ.get(PEERS) or ROOT / ".venv-peers/bin/python")
     if not python.exists():
-        raise BenchError(f"the peers' environment has no {python}. `make .venv-peers` builds it, or set {PEERS}.")
+        raise BenchError(f"the peers' environment has no {python}. `make .venv-peers/ready` builds it, or set {PEERS}.")
     return str(python)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from argonne.checkpoint.folder import read_rows
 from tools.bench.measure import Finished, run_command
 
 
@@ -58,17 +59,20 @@ def argonne(
     return run_command([sys.executable, "-m", f"argonne.{command}", *as_flags(options)], threads=threads, env=env)
 
 
-def train(
-    options: Mapping[str, Any], work: Path, *, command: str = "train", env: Mapping[str, object] | None = None
-) -> Run:
-    """One fresh run of `train` or `finetune`. The token store and the compile cache stay in `work` for the next."""
+def train(options: Mapping[str, Any], work: Path, *, env: Mapping[str, object] | None = None) -> Run:
+    """One fresh run. The token store and the compile cache stay in `work` for the next."""
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        out = Path(folder) / "run"
-        options = {"out": out, "cache_dir": work / "cache", **options}
-        done = argonne(command, options, threads=options.get("threads"), env=env)
-        rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        baseline = re.findall(r"memory after imports: (\d+)", (out / "logs/rank0.log").read_text())[-1]
-        parameters = sum(map(count_parameters, (out / "final").glob("*.safetensors")))
+        return train_in(Path(folder) / "run", options, work, env=env)
+
+
+def train_in(
+    out: Path, options: Mapping[str, Any], work: Path, command: str = "train", env: Mapping[str, object] | None = None
+) -> Run:
+    options = {"out": out, "cache_dir": work / "cache", **options}
+    done = argonne(command, options, threads=options.get("threads"), env=env)
+    rows = read_rows(out, "metrics")
+    baseline = re.findall(r"memory after imports: (\d+)", (out / "logs/rank0.log").read_text())[-1]
+    parameters = sum(map(count_parameters, (out / "final").glob("*.safetensors")))
     steps, evaluations = [row for row in rows if "loss" in row], [row for row in rows if "val_loss" in row]
     return Run(steps, evaluations, int(baseline), parameters, done.seconds)
 

@@ -1,10 +1,8 @@
 """How fast `prepare` is, how it grows with the data, and what streaming costs in training."""
 
-import argparse
 import json
 import random
 import string
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -16,7 +14,7 @@ from argonne.data.tokenizer_files import save_tokenizer
 from argonne.data.vocabulary import train_tokenizer
 from argonne.files import remove
 from tools.bench import ours
-from tools.bench.measure import BenchError, count_rounds, in_turns, run_job
+from tools.bench.measure import count_rounds, in_turns, run_job
 from tools.bench.table import Figure, ratio, section, table
 
 VOCAB_SIZE = 8192
@@ -123,23 +121,3 @@ def _streaming(data: Path, rounds: int, quick: bool) -> str:
     return table(
         header, [[name, f"{speed:,.0f}", ratio(speed, speeds["from a store"])] for name, speed in speeds.items()]
     )
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.prepare", description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="UTF-8 text, from which the corpora are made")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes: checks the harness only")
-    options = parser.parse_args(argv)
-    if not options.text.is_file() or options.text.stat().st_size < 10_000:
-        parser.error(f"{options.text} must be a file of at least 10,000 bytes.")
-    try:
-        with tempfile.TemporaryDirectory() as work:
-            print(run(options.text, Path(work), options.quick))
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

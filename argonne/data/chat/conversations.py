@@ -12,14 +12,15 @@ from argonne.data import hub
 from argonne.data.batch import Batch, Consumed, Cursor
 from argonne.data.chat.labels import Example
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.packing import make_batch
+from argonne.data.chat.packing import make_batch, places_taken
 from argonne.data.chat.source import Source, for_training, for_validation, members
 from argonne.data.chat.store import DamagedStore, Store, open_store
-from argonne.data.chat.tokenizing import Recipe, describe_dropped, store_for
+from argonne.data.chat.tokenizing import ExampleRecipe, describe_dropped, store_for
 from argonne.data.chat.tokens import chat_tokenizer
 from argonne.data.documents import Reading
 from argonne.data.forms.opening import MissingData
 from argonne.data.hashes import digest_of
+from argonne.data.mixing import cursors_in, mix, name_sources, shares
 from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions
 from argonne.data.sources import find_files
 from argonne.data.store import is_store
@@ -43,17 +44,12 @@ class Conversations:
 
     @property
     def fingerprint(self) -> str:
-        shares = [round(weight / sum(self.weights), 9) for weight in self.weights]
         training = [(source.identity, source.training.first) for source in self.sources]
-        return digest_of([training, shares, [source.identity for source in self.val_sources]])
+        return digest_of([training, shares(self.weights), [source.identity for source in self.val_sources]])
 
     @property
     def streaming(self) -> bool:
         return False
-
-    @property
-    def document_masks(self) -> bool:
-        return True
 
     @property
     def train_tokens(self) -> int:
@@ -104,15 +100,10 @@ class Conversations:
     def batches(
         self, tokenizer: Tokenizer, block_size: int, batch_size: int, seed: int, cursor: Cursor | None
     ) -> Iterator[tuple[Batch, Cursor]]:
-        cursors = self._cursors(cursor)
+        cursors = cursors_in(cursor, len(self.sources))
         each = [source.rows(block_size, seed, at) for source, at in zip(self.sources, cursors, strict=True)]
-        while True:
-            rows = []
-            for _ in range(batch_size):  # from the source that is furthest behind its share
-                index = min(range(len(each)), key=lambda n: (cursors[n]["tokens"] + block_size / 2) / self.weights[n])
-                row, cursors[index] = next(each[index])
-                rows.append(row)
-            yield make_batch(rows, block_size, tokenizer.end_id), {"sources": list(cursors)}
+        for rows, following in mix(each, self.weights, cursors, places_taken, block_size, batch_size):
+            yield make_batch(rows, block_size, tokenizer.end_id), following
 
     def validation(self, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[tuple[str, Batch]]:
         paired = len(self.val_sources) in (0, len(self.sources))
@@ -122,12 +113,10 @@ class Conversations:
                 rows = [packed[row] for row in range(first, min(first + batch_size, len(packed)))]
                 yield (self.sources[index] if paired else source).name, make_batch(rows, block_size, tokenizer.end_id)
 
-    def consumed(self, cursor: Cursor, block_size: int) -> dict[str, Consumed]:
-        pairs = zip(self.sources, self._cursors(cursor), strict=True)
-        return {source.name: Consumed(at["tokens"], at["tokens"] / source.training.tokens) for source, at in pairs}
-
-    def _cursors(self, cursor: Cursor | None) -> list[Cursor]:
-        return list(cursor["sources"]) if cursor else [{"rows": 0, "tokens": 0} for _ in self.sources]
+    def consumed(self, cursor: Cursor) -> dict[str, Consumed]:
+        given = [at.get("tokens", 0) for at in cursors_in(cursor, len(self.sources))]
+        pairs = zip(self.sources, given, strict=True)
+        return {source.name: Consumed(tokens, tokens / source.training.tokens) for source, tokens in pairs}
 
 
 def _show(example: Example, tokenizer: Tokenizer) -> str:
@@ -146,9 +135,8 @@ def prepare_conversations(
     _check(data, chat)
     tokenizer = chat_tokenizer(tokenizer, chat, resumed=known is not None)
     today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
-    reading = Reading(data.text_column, data.skip_documents or 0, data.max_documents, bool(data.skip_bad_rows))
-    recipe = Recipe(tokenizer, chat, reading, block_size, known.date if known else today)
-    val_recipe = replace(recipe, reading=replace(reading, skip_documents=0, max_documents=None))
+    recipe = ExampleRecipe(tokenizer, chat, Reading.of(data), block_size, known.date if known else today)
+    val_recipe = replace(recipe, reading=recipe.reading.whole)
 
     stores = _stores(data.data, recipe, data, known.sources if known else ())
     val_stores = _stores(data.val_data, val_recipe, data, known.val_sources if known else ())
@@ -180,21 +168,16 @@ def _check(data: DataOptions, chat: ChatOptions) -> None:
 
 
 def _stores(
-    items: Sequence[str] | None, recipe: Recipe, data: DataOptions, known: Sequence[Source]
+    items: Sequence[str] | None, recipe: ExampleRecipe, data: DataOptions, known: Sequence[Source]
 ) -> dict[str, Store]:
     """By name. The items are one source unless they are mixed."""
     groups = [] if not items else [[item] for item in items] if data.mix else [list(items)]
-    stores = {}
-    for index, group in enumerate(groups):
-        name = group[0] if len(group) == 1 else f"{group[0]} and {len(group) - 1} more"
-        if name in stores:
-            raise UserError(f"{name} is given twice. Give it once, with the sum of its weights in --mix.")
-        earlier = known[index] if len(known) == len(groups) else None
-        stores[name] = _store(name, group, recipe, cache_folder(data.cache_dir), earlier)
-    return stores
+    before = known if len(known) == len(groups) else [None] * len(groups)
+    named = zip(name_sources(groups), groups, before, strict=True)
+    return {name: _store(name, group, recipe, cache_folder(data.cache_dir), source) for name, group, source in named}
 
 
-def _store(name: str, items: list[str], recipe: Recipe, cache: Path, earlier: Source | None) -> Store:
+def _store(name: str, items: list[str], recipe: ExampleRecipe, cache: Path, earlier: Source | None) -> Store:
     """The store of the run that is being resumed stands in for files or a network that are gone."""
     if hub.is_dataset(name) and earlier and earlier.name == name and (kept := _kept(earlier, recipe, cache)):
         return kept
@@ -207,7 +190,7 @@ def _store(name: str, items: list[str], recipe: Recipe, cache: Path, earlier: So
         return kept
 
 
-def _kept(earlier: Source, recipe: Recipe, cache: Path) -> Store | None:
+def _kept(earlier: Source, recipe: ExampleRecipe, cache: Path) -> Store | None:
     folder = Path(earlier.folder)
     for place in (folder, cache / "conversations" / folder.name):
         with suppress(DamagedStore):

@@ -53,6 +53,10 @@ class PackedRows:
         return [self._store.example(number) for number in self._examples[self._starts[row] : self._starts[row + 1]]]
 
 
+def places_taken(row: list[Example]) -> int:
+    return sum(len(example.ids) - 1 for example in row)
+
+
 def make_batch(rows: list[list[Example]], block_size: int, pad_id: int) -> Batch:
     """Positions start again at each example, and at the padding."""
     inputs = np.full((len(rows), block_size), pad_id, dtype=np.int64)

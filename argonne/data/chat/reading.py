@@ -9,8 +9,10 @@ from typing import Any
 from argonne.data.chat.messages import is_message
 from argonne.data.chat.shapes import split_marked
 from argonne.data.forms.opening import form_of
+from argonne.data.forms.row import Row
 from argonne.data.forms.text import open_text
-from argonne.data.rows import Ledger, Row, read_rows
+from argonne.data.ledger import Ledger
+from argonne.data.rows import read_rows
 
 
 def conversation_rows(files: list[Path], ledger: Ledger) -> Iterator[Row]:

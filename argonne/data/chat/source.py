@@ -44,13 +44,12 @@ class Source:
     def rows(self, block_size: int, seed: int, cursor: Cursor) -> Iterator[tuple[list[Example], Cursor]]:
         """Endless training rows, each with the cursor that follows it."""
         packed = self.packed(self.training, block_size)
-        given, tokens = cursor["rows"], cursor["tokens"]
+        given = cursor.get("rows", 0)
         for epoch in count(given // len(packed)):
             order = Permutation(len(packed), seed, epoch)
             for place in range(given % len(packed), len(packed)):
-                row = packed[order[place]]
-                given, tokens = given + 1, tokens + sum(len(example.ids) - 1 for example in row)
-                yield row, {"rows": given, "tokens": tokens}
+                given += 1
+                yield packed[order[place]], {"rows": given}
 
 
 def members(store: Store, part: Part) -> np.ndarray:

@@ -1,7 +1,6 @@
 """From files of conversations to an example store in the cache, made once."""
 
 import hashlib
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from argonne.console import say
+from argonne.console import now_and_then
 from argonne.data.cache import making
 from argonne.data.chat.labels import Marked, label, mark
 from argonne.data.chat.options import ChatOptions
@@ -22,20 +21,20 @@ from argonne.data.chat.template import Template
 from argonne.data.chat.turns import Turns
 from argonne.data.documents import Reading
 from argonne.data.encoding import id_type
+from argonne.data.forms.row import Row
 from argonne.data.hashes import digest_of, fingerprint_files
-from argonne.data.rows import Ledger, Row
+from argonne.data.ledger import Ledger
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 
 _BATCH_CHARS = 1 << 19  # the tokenizer holds a few hundred bytes for each token of a batch
-_LINE_EVERY_S = 10
 
 NO_ANSWER = "with no answer to learn"
 TOO_LONG = "with no answer within --block-size"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ExampleRecipe:
     """All that decides which examples a list of files gives."""
 
     tokenizer: Tokenizer
@@ -52,7 +51,7 @@ class Recipe:
         return digest_of([rendering, labelling, asdict(self.reading), self.block_size])
 
 
-def store_for(name: str, files: list[Path], recipe: Recipe, cache: Path) -> Store:
+def store_for(name: str, files: list[Path], recipe: ExampleRecipe, cache: Path) -> Store:
     folder = cache / "conversations" / digest_of([FORMAT, recipe.digest, fingerprint_files(files, cache)])[:24]
     with suppress(DamagedStore):
         return open_store(folder)
@@ -63,10 +62,10 @@ def store_for(name: str, files: list[Path], recipe: Recipe, cache: Path) -> Stor
     return open_store(folder)
 
 
-def _tokenize(name: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
+def _tokenize(name: str, files: list[Path], recipe: ExampleRecipe, folder: Path) -> None:
     turns = Turns(Template(recipe.tokenizer, datetime.fromisoformat(recipe.date) if recipe.date else None))
     ledger, index = recipe.reading.ledger(), Index(recipe.digest, id_type(recipe.tokenizer))
-    lowest, said = (2**64, ""), time.monotonic()
+    lowest, tell = (2**64, ""), now_and_then()
     with writing(folder, index) as writer:
         for batch in _in_batches(_marked(files, recipe, turns, ledger)):
             examples, ranks = [], []
@@ -82,15 +81,15 @@ def _tokenize(name: str, files: list[Path], recipe: Recipe, folder: Path) -> Non
                     lowest = ranks[-1], _first_question(conversation)
             if examples:
                 writer.append(examples, ranks)
-            if time.monotonic() - said >= _LINE_EVERY_S:
-                said = time.monotonic()
-                say(f"tokenizing {name}: {index.examples:,} conversations so far")
+            tell(f"tokenizing {name}: {index.examples:,} conversations so far")
         if not index.examples:
             raise _nothing_left(name, ledger.skipped, recipe)
         index.dropped, index.prompt = dict(ledger.skipped), lowest[1]
 
 
-def _marked(files: list[Path], recipe: Recipe, turns: Turns, ledger: Ledger) -> Iterator[tuple[Conversation, Marked]]:
+def _marked(
+    files: list[Path], recipe: ExampleRecipe, turns: Turns, ledger: Ledger
+) -> Iterator[tuple[Conversation, Marked]]:
     reading = recipe.reading
     conversations = _conversations(files, recipe, ledger)
     for _ in islice(conversations, reading.skip_documents):
@@ -102,7 +101,7 @@ def _marked(files: list[Path], recipe: Recipe, turns: Turns, ledger: Ledger) -> 
             _bad_row(row, error, ledger)
 
 
-def _conversations(files: list[Path], recipe: Recipe, ledger: Ledger) -> Iterator[tuple[Row, Conversation]]:
+def _conversations(files: list[Path], recipe: ExampleRecipe, ledger: Ledger) -> Iterator[tuple[Row, Conversation]]:
     named = Columns(recipe.chat.prompt_column, recipe.chat.response_column, recipe.reading.text_column)
     for row in conversation_rows(files, ledger):
         try:
@@ -149,7 +148,7 @@ def describe_dropped(dropped: dict[str, int]) -> str:
     return f"{sum(dropped.values()):,} dropped" + (f" ({causes})" if causes else "")
 
 
-def _nothing_left(name: str, dropped: Counter[str], recipe: Recipe) -> UserError:
+def _nothing_left(name: str, dropped: Counter[str], recipe: ExampleRecipe) -> UserError:
     if not dropped and (skipped := recipe.reading.skip_documents):
         return UserError(f"{name} has no conversations after the first {skipped}. Lower --skip-documents.")
     if not dropped:

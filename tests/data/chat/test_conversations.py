@@ -163,7 +163,7 @@ def test_a_mix_follows_its_weights_and_resumes_exactly(prepare, tmp_path):
     names = write_rows(tmp_path / "a.jsonl", PAIRS[:20]), write_rows(tmp_path / "b.jsonl", PAIRS[20:])
     source, tokenizer = prepare(data=names, mix=(3, 1))
     steps = list(islice(source.batches(tokenizer, BLOCK, 4, 5, None), 30))
-    first, second = source.consumed(steps[-1][1], BLOCK).values()
+    first, second = source.consumed(steps[-1][1]).values()
     assert first.tokens / second.tokens == pytest.approx(3, rel=0.05)
     assert first.epochs > 2 > 1 > second.epochs
     assert {name for name, _ in source.validation(tokenizer, BLOCK, 2)} == set(names)

@@ -8,7 +8,7 @@ import pytest
 
 from argonne.data.chat.reading import conversation_rows
 from argonne.data.chat.shapes import Columns, Conversation, recognise
-from argonne.data.rows import Ledger
+from argonne.data.ledger import Ledger
 from argonne.data.sources import find_files
 from argonne.errors import UserError
 from tests.data.chat.styles import CALL, CHAT, TOOL_CHAT, TOOLS, assistant, user, write_rows
