@@ -2,14 +2,17 @@
 
 import os
 import sys
+import textwrap
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from dataclasses import is_dataclass
+from typing import Any, NoReturn, TypeVar, get_type_hints
 
 import tyro
 
 from argonne.console import say
 from argonne.errors import ArgonneError
 from argonne.records import parse_count
+from argonne.settings.flags import names, spelt
 
 T = TypeVar("T")
 
@@ -22,8 +25,16 @@ _WHOLE_NUMBER = tyro.constructors.PrimitiveConstructorSpec(
 )
 
 
-def parse(cls: type[T], argv: list[str] | None, name: str) -> T:
-    """Nested dataclasses are groups in `--help`, and their flags have no prefix. Whole numbers may be spelt `20B`."""
+def parse(cls: type[T], argv: list[str] | None, name: str, overview: str | None = None) -> T:
+    """Nested dataclasses are groups in `--help`, and their flags have no prefix. Whole numbers may be spelt `20B`.
+
+    A command with too many flags for a screen has an `overview` for `--help`, and explains each under `--help-all`.
+    """
+    argv = sys.argv[1:] if argv is None else argv
+    if overview and {"-h", "--help"} & set(argv):
+        print(f"{overview.strip()}\n\n{_index(cls)}")
+        sys.exit(0)
+    argv = ["--help"] if "--help-all" in argv else argv
     registry = tyro.constructors.ConstructorRegistry()
 
     @registry.primitive_rule
@@ -32,6 +43,16 @@ def parse(cls: type[T], argv: list[str] | None, name: str) -> T:
 
     markers = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
     return tyro.cli(cls, args=argv, prog=f"argonne {name}", config=markers, registry=registry)
+
+
+def _index(cls: type) -> str:
+    """Every flag's name, a group to a paragraph."""
+    hints = get_type_hints(cls)
+    groups = {title: names(hint) for title, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
+    groups["run"] = [*(name for name in hints if name not in groups), *groups["run"]]
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 17, break_on_hyphens=False)
+    lines = [wrapper.fill(f"  {title:<15}{' '.join(map(spelt, flags))}") for title, flags in groups.items()]
+    return "\n".join(["Every flag, which --help-all explains (--no-compile and its like turn a switch off):", *lines])
 
 
 def run(main: Callable[[], int]) -> NoReturn:

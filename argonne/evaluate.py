@@ -26,7 +26,7 @@ BATCH_TOKENS = 4096
 class Options(PlacedModelOptions):
     """Score a model on all of some text: loss, perplexity and bits per byte."""
 
-    data: Annotated[tuple[str, ...], arg(metavar="PATH [PATH ...]")]
+    data: Annotated[tuple[str, ...], arg(metavar="PATH...")]
     """Files, folders, globs or hf://datasets/OWNER/NAME, as for `train`."""
     text_column: Given[str] = None
     """The column that holds text or token ids. By default `text`, or the only one that fits."""

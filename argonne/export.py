@@ -19,11 +19,11 @@ from argonne.records import Given
 class Options(SavedModelOptions):
     """Write a model as a folder that transformers loads without Argonne."""
 
-    out: Annotated[Path | None, arg(metavar="DIR")] = None
+    out: Annotated[Given[Path], arg(metavar="DIR")] = None
     """The folder to write."""
     dtype: Given[Literal["fp32", "bf16", "fp16"]] = None
     """The weights' dtype. By default they keep the one that they are stored in."""
-    push_to_hub: Annotated[str | None, arg(metavar="REPO")] = None
+    push_to_hub: Annotated[Given[str], arg(metavar="REPO")] = None
     """Upload the folder to this Hub repository."""
     public: FlagCreatePairsOff[bool] = False
     """Make a new repository public rather than private."""

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass
 
+from tyro.conf import FlagCreatePairsOff
+
 from argonne.cli import parse, run
 from argonne.console import printable
 from argonne.data.options import DataOptions
@@ -21,7 +23,7 @@ class PrepareOptions:
     """Use this preset's vocabulary size."""
     config: Given[str] = None
     """A YAML file for `train`. Its data settings are used."""
-    json: bool = False
+    json: FlagCreatePairsOff[bool] = False
     """Print the counts and the ids' SHA-256 as JSON."""
 
 

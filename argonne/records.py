@@ -14,6 +14,7 @@ from argonne.errors import UserError
 
 T = TypeVar("T")
 Given = Annotated[T | None, arg(help_behavior_hint="")]  # a flag that is None until the user gives it
+Paths = Annotated[Given[tuple[str, ...]], arg(metavar="PATH...")]
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -1,6 +1,7 @@
 """Programs are written against these names. They may gain company, and must never go or change."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import argonne
+from argonne import finetune, train
 
 DATA = (
     "data val-data mix tokenizer vocab-size text-column streaming cache-dir eval-tokens skip-documents max-documents "
@@ -38,9 +40,17 @@ FLAGS = {
 def test_help_lists_every_flag_without_importing_torch(name):
     words = [sys.executable, "-X", "importtime", "-m", "argonne", name, "--help"]
     result = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert {f"--{flag}" for flag in FLAGS[name].split()} <= set(result.stdout.replace(",", " ").split())
+    assert set(FLAGS[name].split()) <= set(re.findall(r"--([\w-]+)", result.stdout))
+    assert len(result.stdout.splitlines()) <= 50  # a screen
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "tyro" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("command", [train, finetune])
+def test_help_all_explains_the_flags_that_help_only_names(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command.main(["--help-all"])
+    assert "The base of the rotary positions." in capsys.readouterr().out
 
 
 def test_the_version():

@@ -1,9 +1,12 @@
 """The flags that say what to read and how. None means not given."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from tyro.conf import arg
 
 from argonne.errors import UserError
-from argonne.records import Given
+from argonne.records import Given, Paths
 
 DEFAULT_EVAL_TOKENS = 10_000_000
 
@@ -14,11 +17,11 @@ _LEAST = {"vocab_size": 261, "eval_tokens": 1, "skip_documents": 0, "max_documen
 class DataOptions:
     """What to read, and how."""
 
-    data: Given[tuple[str, ...]] = None
+    data: Paths = None
     """Files, folders, globs, a store made by `prepare`, or hf://datasets/OWNER/NAME."""
-    val_data: Given[tuple[str, ...]] = None
+    val_data: Paths = None
     """Validation data. Without it a small part of --data is held out."""
-    mix: Given[tuple[float, ...]] = None
+    mix: Annotated[Given[tuple[float, ...]], arg(metavar="WEIGHT...")] = None
     """One weight for each --data item: its share of the tokens in training."""
     tokenizer: Given[str] = None
     """A tokenizer.json, a folder or a Hub id. Without it a byte-level BPE is trained on the data."""
@@ -28,7 +31,7 @@ class DataOptions:
     """The column that holds text or token ids. By default `text`, or the only one that fits."""
     streaming: Given[bool] = None
     """Tokenize while training, with no token store."""
-    cache_dir: Given[str] = None
+    cache_dir: Annotated[Given[str], arg(metavar="DIR")] = None
     """Where token stores go. By default ARGONNE_CACHE, else the user's cache folder."""
     eval_tokens: Given[int] = None
     """The most tokens to hold out, and to score in one evaluation. By default 10M."""

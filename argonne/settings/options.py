@@ -4,7 +4,9 @@ None means not given: then a checkpoint, the preset or the planner decides.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from tyro.conf import arg
 
 from argonne.data.chat.options import ChatOptions
 from argonne.data.options import DataOptions
@@ -23,19 +25,27 @@ class ModelOptions:
     arch: Given[Arch] = None
     """GPT-2's design, or Llama's."""
     n_layer: Given[int] = None
+    """Blocks, each an attention and an MLP."""
     n_head: Given[int] = None
+    """Attention heads."""
     n_kv_head: Given[int] = None
     """Key and value heads. It follows a given --n-head."""
     n_embd: Given[int] = None
+    """The model's width."""
     mlp_width: Given[int] = None
+    """It follows a given --n-embd."""
     block_size: Given[int] = None
     """Tokens in a sequence."""
     dropout: Given[float] = None
+    """The share of activations dropped in training."""
     tie_embeddings: Given[bool] = None
+    """Use one matrix for the embedding and the head."""
     qk_norm: Given[bool] = None
+    """Normalise each head's queries and keys."""
     zero_init: Given[bool] = None
     """Start each sublayer's output projection at zero."""
     rope_theta: Given[float] = None
+    """The base of the rotary positions."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +53,11 @@ class OptimizationOptions:
     """The run ends at the first of --steps, --epochs and --tokens."""
 
     steps: Given[int] = None
+    """Optimizer steps."""
     epochs: Given[float] = None
+    """Passes over the data."""
     tokens: Given[int] = None
-    """Such as 20B."""
+    """Tokens to train on, such as 20B."""
     batch_size: Given[int] = None
     """Sequences in one optimizer step, over all workers."""
     optimizer: Given[OptimizerName] = None
@@ -55,17 +67,21 @@ class OptimizationOptions:
     lr_schedule: Given[RateSchedule] = None
     """wsd is warmup-stable-decay."""
     warmup_steps: Given[int] = None
+    """Default: a tenth of the steps, up to the preset's limit."""
     decay_share: Given[float] = None
     """The share of the steps over which wsd decays."""
     min_lr_share: Given[float] = None
     """Where the decay ends, as a share of --lr."""
     weight_decay: Given[float] = None
+    """Biases and norms have none."""
     beta1: Given[float] = None
     """AdamW's first beta, and Muon's momentum."""
     beta2: Given[float] = None
+    """AdamW's second beta."""
     grad_clip: Given[float] = None
     """The largest gradient norm; 0 is no clipping."""
     seed: Given[int] = None
+    """Of the first weights, the data's order and dropout. Default: 0."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +99,17 @@ class MachineOptions:
     fsdp: Given[bool] = None
     """Shard the weights and the optimizer's state over the replicas."""
     pp_schedule: Given[Literal["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]] = None
+    """The order in which a pipeline runs its micro-batches."""
     micro_batch_size: Given[int] = None
     """Sequences that a worker runs at once."""
     activation_checkpointing: Given[bool] = None
+    """Keep only each sublayer's input, and compute the rest again."""
     threads: Given[int] = None
-    """For each worker."""
+    """CPU threads for each worker."""
     precision: Given[Literal["auto", "fp32", "bf16", "fp16"]] = None
+    """auto is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
     compile: Given[bool] = None
-    """By default, if the run is long enough to repay it."""
+    """Use torch.compile. By default, if the run is long enough to repay it."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +117,15 @@ class CadenceOptions:
     """In steps; 0 is never. The last step is always evaluated and saved."""
 
     log_every: Given[int] = None
+    """Write a row of metrics.jsonl."""
     eval_every: Given[int] = None
+    """Score the validation data."""
     sample_every: Given[int] = None
+    """Print a sample."""
     sample_prompt: Given[str] = None
+    """What the samples start from."""
     checkpoint_every: Given[int] = None
+    """Save a checkpoint."""
     checkpoint_minutes: Given[float] = None
     """Also save at least this often. Default: 15."""
     keep_checkpoints: Given[int] = None
@@ -116,18 +140,19 @@ class CadenceOptions:
 class SupervisionOptions:
     """Limits, and who is told."""
 
-    time_limit: Given[str] = None
+    time_limit: Annotated[Given[str], arg(metavar="TIME")] = None
     """Save and stop within this long, such as 3h50m. Default: SLURM's end time."""
     hang_timeout: Given[float] = None
     """Seconds without a step before a restart. Default: 600, or ten slow steps."""
     max_restarts: Given[int] = None
-    """Without a new checkpoint between them. Default: 3."""
-    on_exit: Given[str] = None
+    """Restarts after failures, with no new checkpoint between them. Default: 3."""
+    on_exit: Annotated[Given[str], arg(metavar="COMMAND")] = None
     """A shell command to run at any end, with ARGONNE_STATUS in its environment."""
-    track: Given[tuple[Literal["tensorboard", "wandb"], ...]] = None
-    push_to_hub: Given[str] = None
+    track: Annotated[Given[tuple[Literal["tensorboard", "wandb"], ...]], arg(metavar="NAME...")] = None
+    """Also log to tensorboard, wandb or both."""
+    push_to_hub: Annotated[Given[str], arg(metavar="REPO")] = None
     """Upload the final model to this repository."""
-    push_checkpoints: Given[str] = None
+    push_checkpoints: Annotated[Given[str], arg(metavar="BRANCH")] = None
     """Upload each checkpoint too, to this branch."""
     public: Given[bool] = None
     """Make a new repository public."""
@@ -135,14 +160,14 @@ class SupervisionOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The run."""
+    """Where it goes, and whether it trains at all."""
 
-    out: Given[str] = None
+    out: Annotated[Given[str], arg(metavar="DIR")] = None
     """The run's folder. The same command again resumes it."""
-    config: Given[str] = None
+    config: Annotated[Given[str], arg(metavar="FILE")] = None
     """A YAML file of these flags. It overrides the preset, and flags override it."""
     revision: Given[str] = None
-    """Of a starting model on the Hub."""
+    """The branch, tag or commit of a starting model on the Hub."""
     dry_run: Given[bool] = None
     """Prepare the data and print the plan, but train nothing."""
     hardware: Given[str] = None
@@ -168,7 +193,7 @@ class TrainOptions(SharedOptions):
 
     preset: Given[PresetName] = None
     """A model with its recipe. Default: auto, which fits both to the text and the hardware."""
-    init_from: Given[str] = None
+    init_from: Annotated[Given[str], arg(metavar="MODEL")] = None
     """Start from this model's weights and tokenizer: a checkpoint, a run, a Hugging Face folder or a Hub id."""
 
 
@@ -178,5 +203,5 @@ class FinetuneOptions(SharedOptions):
 
     conversations: ChatOptions
     method: TuningOptions
-    model: Given[str] = None
+    model: Annotated[Given[str], arg(metavar="MODEL")] = None
     """A checkpoint, a run, a Hugging Face folder or a Hub id."""

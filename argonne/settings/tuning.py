@@ -7,9 +7,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import yaml
+from tyro.conf import arg
 
 from argonne.errors import UserError
 from argonne.interop.names import hf_name
@@ -41,11 +42,11 @@ class TuningOptions:
     """The adapters' output is scaled by alpha / rank. Default: twice the rank."""
     lora_dropout: Given[float] = None
     """Dropout on the adapters' input. Default: 0."""
-    lora_targets: Given[tuple[str, ...]] = None
+    lora_targets: Annotated[Given[tuple[str, ...]], arg(metavar="LAYER...")] = None
     """The layers to adapt, by Hugging Face name, such as q_proj v_proj. Default: every linear layer in the blocks."""
     quantize: Given[Literal["nf4", "int8"]] = None
     """Hold the blocks' frozen matrices in 4 or 8 bits (QLoRA). Needs bitsandbytes."""
-    unfreeze: Given[tuple[str, ...]] = None
+    unfreeze: Annotated[Given[tuple[str, ...]], arg(metavar="PATTERN...")] = None
     """Train only these: patterns over Hugging Face names, such as 'layers.2[0-9].mlp', or a Spectrum YAML file."""
 
 

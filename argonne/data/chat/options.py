@@ -28,7 +28,7 @@ class ChatOptions:
     """Don't train on the parts of an answer from START to END, such as a tool's result."""
     train_on_all: Given[bool] = None
     """Train on every token, not just on the assistant's."""
-    add_tokens: Given[tuple[str, ...]] = None
+    add_tokens: Annotated[Given[tuple[str, ...]], arg(metavar="TOKEN...")] = None
     """New tokens for the vocabulary. Their spellings are read as those tokens, in messages too."""
 
     def __post_init__(self) -> None:
