@@ -5,6 +5,9 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadscope
 BENCH := $(BIN)/python -m tools.bench $(if $(TEXT),--text "$(TEXT)") $(if $(CONVERSATIONS),--conversations "$(CONVERSATIONS)")
 CORE_TESTS := tests/model tests/parallel tests/checkpoint tests/training/test_optimizer.py tests/settings/test_cluster.py
 
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lint test test-all test-floor test-gpu soak bench bench-gpu
 
 demo: .venv/core

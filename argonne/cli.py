@@ -1,6 +1,5 @@
 """What every command shares: flags made from a dataclass, and errors turned into exit codes."""
 
-import os
 import sys
 import textwrap
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, get_type_hints
 
 import tyro
 
-from argonne.console import say
+from argonne.console import say, silence
 from argonne.errors import ArgonneError
 from argonne.records import parse_count
 from argonne.settings.flags import names, spelt
@@ -65,6 +64,6 @@ def run(main: Callable[[], int]) -> NoReturn:
     except KeyboardInterrupt:
         code = 130
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         code = 141
     sys.exit(code)

@@ -1,9 +1,11 @@
 """Talking to the user. Progress goes to stderr, so that stdout holds results alone."""
 
+import os
 import re
 import sys
 import time
 from collections.abc import Callable
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -24,8 +26,23 @@ def also_tell(listener: Callable[[str], None]) -> None:
 def say(message: str) -> None:
     for listener in _listeners:
         listener(message)
-    tqdm.write(printable(message), file=sys.stderr)
-    sys.stderr.flush()
+    try:
+        tqdm.write(printable(message), file=sys.stderr)
+        sys.stderr.flush()
+    except OSError:  # the terminal has closed, or Ctrl-C has ended `tee`: no reason to lose a run
+        silence(sys.stderr)
+
+
+def silence(stream: TextIO) -> None:
+    """For a stream that nobody reads any more. Python would fail on it again as it exits."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def say_if_large(doing: str, size: float) -> None:
+    """Before reading or writing so many bytes that the user would wonder."""
+    if size > 1e9:
+        say(f"{doing} ({format_bytes(size)})")
 
 
 def warn(message: str) -> None:

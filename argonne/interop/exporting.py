@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from argonne import files
-from argonne.console import warn
+from argonne.console import say_if_large, warn
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer_files import TEMPLATE, save_tokenizer, special_ids
 from argonne.errors import ArgonneError, UserError
@@ -37,8 +37,9 @@ def write_folder(
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise UserError(f"dtype is {dtype}, but must be torch.float32, torch.bfloat16 or torch.float16.")
     _check_destination(folder)
-    itemsize = (dtype or model.weights["head.norm.weight"].dtype).itemsize
-    files.require_space(folder, model.config.parameter_count * itemsize, "the model", "Free some, or use another disk.")
+    size = model.config.parameter_count * (dtype or model.weights["head.norm.weight"].dtype).itemsize
+    files.require_space(folder, size, "the model", "Free some, or use another disk.")
+    say_if_large(f"writing {folder}", size)
     # Beside the folder's files, so that moving in is a rename even where the folder is a mount point.
     staging = (folder if folder.is_dir() else folder.parent) / f".{folder.name}.{os.getpid()}{files.TEMPORARY}"
     try:

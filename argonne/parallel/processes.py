@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from argonne.console import format_duration
+from argonne.console import format_duration, say
 from argonne.parallel.hardware import child_environment, memory_kills
 from argonne.parallel.link import STOP_SIGNALS, Failure, Message, Pulse
 
@@ -98,6 +98,7 @@ class Crew:
                 told = True
                 for worker in self._workers:
                     worker.process.send_signal(signal.SIGTERM)
+                say("Stopping once this step is saved. A second Ctrl-C stops at once.")
             start = time.monotonic()
             time.sleep(_TICK)  # reading in ticks takes little from the workers' cores
             if any(worker.process.poll() for worker in self._workers):

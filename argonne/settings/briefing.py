@@ -66,10 +66,11 @@ def _schedule_picture(forecast: Forecast) -> list[str]:
     plan = forecast.plan
     drawn = replace(plan, micro_batches=min(plan.micro_batches, plan.pp * max(1, 8 // plan.pp)))
     second = "; lower case for a worker's second stage" if len(plan.stages) > plan.pp else ""
-    key = f"Forward, Backward, Weights' gradients{second}"
+    weights = ", Weights' gradients" if plan.schedule == "zero-bubble" else ""
+    fewer = f", drawn with {drawn.micro_batches} of its {plan.micro_batches} micro-batches" if drawn != plan else ""
     lines = picture(replace(forecast, plan=drawn).timelines)
     return [
-        f"a pass, drawn with {drawn.micro_batches} of its {plan.micro_batches} micro-batches ({key}):",
+        f"a pass{fewer} (Forward, Backward{weights}{second}):",
         *(f"  {position:>6}  {line}" for position, line in enumerate(lines)),
     ]
 

@@ -1,4 +1,4 @@
-"""What Ctrl-C, SIGTERM and SIGUSR1 mean to the command that supervises a run."""
+"""What Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal mean to the command that supervises a run."""
 
 import signal
 import threading
@@ -17,7 +17,8 @@ class Signals:
         self.preparing, self.stop_asked, self._interrupted, self._exits_after = True, False, False, exits_after
 
     def __enter__(self) -> "Signals":
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+        numbers = [*STOP_SIGNALS, *hang_up] if threading.current_thread() is threading.main_thread() else []
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

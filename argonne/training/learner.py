@@ -12,6 +12,7 @@ from torch import Tensor
 
 from argonne.checkpoint.opening import open_origin
 from argonne.checkpoint.reading import Checkpoint
+from argonne.console import format_count, now_and_then
 from argonne.data.batch import Batch, BatchSource, Cursor
 from argonne.data.chat.template import encode_chat_prompt
 from argonne.inference.generation import generate
@@ -85,8 +86,12 @@ class Learner:
     def evaluate(self, should_stop: Callable[[], bool]) -> dict[str, Any] | None:
         """A row for metrics.jsonl, or None if a stop cut it short."""
         scores: dict[str, Score] = {}
+        tell = now_and_then()
         for name, batch in self._validation():
             scores[name] = scores.get(name, Score()) + self._score(batch)
+            if self.mesh.control.rank == 0:
+                done = format_count(sum(score.tokens for score in scores.values()))
+                tell(f"step {self.progress.step}: evaluating, {done} tokens so far")
             if should_stop():
                 return None
         row: dict[str, Any] = sum(scores.values(), Score()).as_row()

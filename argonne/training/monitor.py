@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from argonne.checkpoint.folder import Row, latest, list_checkpoints, read_rows
-from argonne.console import format_count, format_duration, in_notebook, is_interactive, say, warn
+from argonne.console import format_count, format_duration, in_notebook, is_interactive, plural, say, warn
 from argonne.errors import ArgonneError
 from argonne.parallel.link import Message
 from argonne.training.folder import append_row
@@ -52,7 +52,7 @@ class Monitor:
         self._bar: Any = None
         self._said: set[str] = set()
         self._step_seconds: list[float] = []
-        self._line_at = -float("inf")
+        self._line_at: float | None = None
         self._loss: float | None = None
         self.step = 0
         self.outcome: Outcome | None = None
@@ -72,6 +72,9 @@ class Monitor:
         self._trackers.rewind(self.step)
         if self._job.checkpoint:
             self.event(self.step, "resume", f"going on from {name}")
+        plan = self._job.plan
+        compiling = "; the first step compiles, which can take minutes" if plan.compile else ""
+        say(f"starting {plural(plan.workers, 'worker')}{compiling}")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -97,6 +100,12 @@ class Monitor:
         if self._bar is not None:
             self._bar.set_postfix_str(self._status(loss), refresh=False)
             self._bar.update(step - self._bar.n)
+        elif self._line_at is None:  # the first logged step may be minutes away
+            self._say_line()
+
+    def _say_line(self) -> None:
+        self._line_at = time.monotonic()
+        say(f"step {self.step}/{self._job.recipe.steps}: {self._status(self._loss or 0.0)}")
 
     def _status(self, loss: float) -> str:
         recipe, usual = self._job.recipe, sorted(self._step_seconds)[(len(self._step_seconds) - 1) // 2]
@@ -110,9 +119,8 @@ class Monitor:
             for name, source in row.get("sources", {}).items():
                 used = f"{format_count(source['tokens'])} tokens, {source['epochs']:.2f} epochs"
                 say(f"  {name}: validation loss {_number(source['val_loss'])}, {used}")
-        elif self._bar is None and row["elapsed_s"] > self._line_at + _PLAIN_LINE_SECONDS:
-            self._line_at = row["elapsed_s"]
-            say(f"step {row['step']}/{self._job.recipe.steps}: {self._status(self._loss or 0.0)}")
+        elif self._line_at and time.monotonic() > self._line_at + _PLAIN_LINE_SECONDS:
+            self._say_line()
 
     def _on_samples(self, row: Row) -> None:
         self._trackers.sample(**row)

@@ -63,10 +63,17 @@ def poisoned(new_run, sources, places, tmp_path_factory):
     return make, clean.losses
 
 
-@pytest.mark.parametrize("pp", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_one_bad_step_is_skipped_and_three_roll_back_past_their_batches(poisoned, pp, capsys):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"pp": 2},
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ({}, {"dp": 2, "fsdp": True, "shard_above": 0})),
+    ],
+    ids=str,
+)
+def test_one_bad_step_is_skipped_and_three_roll_back_past_their_batches(poisoned, layout, capsys):
     make, clean = poisoned
-    run = make([4, 13, 14, 15], pp=pp)
+    run = make([4, 13, 14, 15], **layout)
     assert train(run).status == "finished"
     assert [(event["event"], event["step"]) for event in run.events()] == [
         *(("skip", step) for step in (4, 13, 14, 15)),

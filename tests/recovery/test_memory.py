@@ -65,6 +65,22 @@ def test_two_stages_back_off_and_say_what_they_repeat(new_run, uncapped, cap):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("features", "layout"),
+    [
+        ({"optimizer": "muon"}, {"dp": 2, "fsdp": True, "micro_batch_size": 16}),
+        ({"optimizer": "muon", "streaming": True}, {}),
+        ({"streaming": True}, {"pp": 2, "pp_schedule": "zero-bubble", "micro_batch_size": 16}),
+    ],
+    ids=["Muon with FSDP", "Muon on a stream", "zero-bubble on a stream"],
+)
+def test_a_backoff_beside_other_features(new_run, cap, features, layout):
+    plain = new_run(**WIDE_BATCH | features)
+    train(plain)
+    assert_same_training(new_run(**WIDE_BATCH | features | layout).start(cap), plain)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_one_rank_runs_out_part_way_through_a_run(new_run, uncapped, cap, rank):
     options = WIDE_BATCH | {"pp": 2, "micro_batch_size": 32}

@@ -1,11 +1,15 @@
 import signal
+import subprocess
+import sys
 import time
+from functools import partial
 
 import pytest
 
 from argonne.errors import UserError
 from argonne.training.folder import read_rows
 from tests.recovery.commands import copy_of, saved_steps, train
+from tools.bench.ours import as_flags
 
 HOOK = 'echo "$ARGONNE_STATUS $ARGONNE_EXIT_CODE $ARGONNE_STEP $ARGONNE_ERROR" > "$ARGONNE_OUT/../hook.txt"'
 ENDLESS = {"steps": 1_000_000, "checkpoint_every": 0, "eval_every": 0, "sample_every": 0}
@@ -40,6 +44,21 @@ def test_a_signal_saves_without_an_evaluation_and_holds_the_lock_until_then(new_
     assert all("val_loss" not in row for row in read_rows(run.out, "metrics"))
     assert "same command" in run.output
     assert hook_saw(run) == f"stopped 75 {run.step}"
+
+
+@pytest.mark.parametrize("prefix", [[], pytest.param(["nohup"], marks=pytest.mark.slow)])
+def test_a_hang_up_that_takes_the_output_s_reader_with_it_saves_unless_under_nohup(new_run, prefix):
+    run = new_run(**ENDLESS)
+    words = [*prefix, sys.executable, "-m", "argonne.train", *as_flags(run.options)]
+    heeding = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may be under nohup
+    run.process = subprocess.Popen(words, cwd=run.home, stderr=subprocess.PIPE, text=True, preexec_fn=heeding)
+    assert any(line.startswith("step 1/") for line in run.process.stderr)
+    run.process.stderr.close()
+    run.process.send_signal(signal.SIGHUP)
+    if prefix:
+        assert run.wait_for_step(run.step + 200)
+        run.process.terminate()
+    assert_stopped_cleanly(run)
 
 
 def test_repeated_sigterms_never_abort_a_save_and_the_run_ends_as_if_whole(new_run, undisturbed):

@@ -6,13 +6,17 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from argonne import finetune
 from argonne.training.folder import Memo
-from tests.runs import TINY, as_arguments, assert_same_training, rows, train
+from tests.runs import TINY, as_arguments, assert_same_training, column, rows, train
+from tests.training.tracked import read_tensorboard
 
+CHAT = Path(__file__).parents[2] / "examples" / "data" / "chat.jsonl"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
@@ -109,3 +113,17 @@ def test_under_srun_a_worker_out_of_memory_leaves_the_next_backoff(story, tmp_pa
     assert [row["event"] for row in rows(out, "events")] == ["backoff"]
     assert codes(slurm_tasks(story, out, log, **flags)) == [0, 0]
     assert "micro-batch 32" in log.read_text().rpartition("layout:")[2]
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_fine_tune_is_tracked_once_and_ends_once(reference, tmp_path):
+    log, out = tmp_path / "log", tmp_path / "run"
+    flags = {"model": reference, "data": CHAT, "lora_rank": 2, "block_size": 256, "steps": 4, "device": "cpu"}
+    hook = {"track": "tensorboard", "on_exit": f"echo $ARGONNE_STATUS >> {tmp_path / 'status'}"}
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    words = [*launch, "-m", "argonne.finetune", *as_arguments(flags | hook | {"out": out})]
+    assert codes([start(words, log)]) == [0], log.read_text()
+    assert finetune.main(as_arguments(flags | {"out": tmp_path / "alone"})) == 0
+    assert_same_training(out, tmp_path / "alone")
+    assert dict(read_tensorboard(out)["train/loss"]) == pytest.approx(column(out, "loss"))
+    assert (tmp_path / "status").read_text() == "finished\n" and (out / "adapter").is_dir()
