@@ -89,14 +89,14 @@ def _with_progress(batches: Iterable["Batch"]) -> Iterator["Batch"]:
     """A bar in a terminal, and now and then a line in a log file."""
     tokens, tell = 0, now_and_then()
     with tqdm(
-        desc="Scoring", unit=" tokens", unit_scale=True, leave=False, delay=1, disable=not is_interactive()
+        desc="scoring", unit=" tokens", unit_scale=True, leave=False, delay=1, disable=not is_interactive()
     ) as bar:
         for batch in batches:
             yield batch
             tokens += batch.labelled
             bar.update(batch.labelled)
             if bar.disable:
-                tell(f"Scored {format_count(tokens)} tokens")
+                tell(f"scored {format_count(tokens)} tokens")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from inspect import unwrap
 from typing import Any
 
 import torch
@@ -61,8 +60,8 @@ class Stage(nn.Module):
     def _run_sublayer(self, sublayer: nn.Module, x: Tensor, context: Context) -> Tensor:
         if not self.training:  # not worth compiling again
             return _plain_forward(sublayer, x, context)
-        if self.checkpointing:  # torch's wrapper imports its compiler, and we may be here for lack of memory
-            return unwrap(checkpoint)(self._training_forward, sublayer, x, context, use_reentrant=False)
+        if self.checkpointing:
+            return checkpoint(self._training_forward, sublayer, x, context, use_reentrant=False)
         return self._training_forward(sublayer, x, context)
 
     def forward(

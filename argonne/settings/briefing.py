@@ -16,14 +16,15 @@ def briefing(choices: Choices, forecast: Forecast) -> str:
     picked = ", picked by auto" if choices.flags.get("preset", "auto") == "auto" and not choices.origin else ""
     length = f"{format_count(recipe.steps * recipe.batch_size * recipe.block_size)} tokens"
     if choices.data:
-        length += f", {recipe.steps * recipe.batch_size / choices.data.rows_per_epoch(recipe.block_size):.3g} epochs"
+        epochs = recipe.steps * recipe.batch_size / choices.data.rows_per_epoch(recipe.block_size)
+        length += f", {epochs:.2f} epochs"
     lines = [
         *([choices.data.describe()] if choices.data else []),
         f"model: {config.arch}, {config.parameter_count:,} parameters{picked}: {plural(config.n_layer, 'layer')}, "
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {recipe.block_size}, "
         f"vocabulary {config.vocab_size}",
-        f"recipe: {recipe.steps} steps of {recipe.batch_size} sequences ({length}), {recipe.optimizer} at "
-        f"{recipe.lr:.3g}, {recipe.lr_schedule} schedule, dropout {config.dropout:g}",
+        f"recipe: {plural(recipe.steps, 'step')} of {plural(recipe.batch_size, 'sequence')} ({length}), "
+        f"{recipe.optimizer} at {recipe.lr:.3g}, {recipe.lr_schedule} schedule, dropout {config.dropout:g}",
     ]
     if isinstance(choices.data, Conversations):
         lines.append(f"trainable: {work.trained:,} parameters ({work.trained / config.parameter_count:.2%})")
@@ -54,7 +55,7 @@ def dry_run_text(choices: Choices, forecast: Forecast) -> str:
         lines += _schedule_picture(forecast)
     lines.append(
         f"predicted: {sum(forecast.idle) / plan.pp:.0%} idle, {format_duration(forecast.step_seconds)} a step, "
-        f"{format_count(speed)} tokens/s, {format_duration(steps * forecast.step_seconds)} for {steps} steps"
+        f"{format_count(speed)} tokens/s, {format_duration(steps * forecast.step_seconds)} for {plural(steps, 'step')}"
     )
     if isinstance(choices.data, Conversations) and choices.tokenizer:
         lines.append(choices.data.preview(choices.tokenizer))

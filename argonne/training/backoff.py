@@ -7,8 +7,17 @@ from argonne.errors import RunFailed
 from argonne.parallel.forecast import Forecast
 from argonne.parallel.hardware import process_memory_limit
 from argonne.parallel.link import Failure
+from argonne.parallel.plan import Plan
 from argonne.training.folder import Memo
 from argonne.training.job import Job
+
+
+def needs_restart(smaller: Plan) -> bool:
+    """A lone worker can try the step again in place, but not one whose peers are waiting inside that step.
+
+    Activation checkpointing imports torch's compiler, which fails in a process that has once reached its `ulimit`.
+    """
+    return smaller.workers > 1 or (smaller.activation_checkpointing and process_memory_limit() is not None)
 
 
 def back_off(job: Job, failure: Failure) -> Job:

@@ -25,6 +25,7 @@ from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import local
 from argonne.records import build
+from argonne.training.backoff import needs_restart
 from argonne.training.health import LossScale
 from argonne.training.job import Job, Progress
 from argonne.training.optimizer import Optimizer
@@ -150,13 +151,12 @@ class Learner:
         return self.mesh.control.read_once(items) if self._data.streaming else items
 
     def _within_memory(self, attempt: Callable[[], T]) -> T:
-        """A lone worker backs off in place. With others it must restart, since they are waiting inside the step."""
         while True:
             try:
                 return attempt()
             except (RuntimeError, MemoryError) as error:
                 smaller = self.job.plan.smaller()
-                if not allocation_failure(error) or smaller is None or smaller.workers > 1:
+                if not allocation_failure(error) or smaller is None or needs_restart(smaller):
                     raise
             release_memory()  # out here, the traceback no longer holds the failed pass's tensors
             self.job = replace(self.job, plan=smaller)

@@ -108,6 +108,8 @@ class Monitor:
         say(f"step {self.step}/{self._job.recipe.steps}: {self._status(self._loss or 0.0)}")
 
     def _status(self, loss: float) -> str:
+        if len(self._step_seconds) == 1:  # the first step imports and compiles, so its time says nothing of the rest
+            return f"loss {loss:.4f}"
         recipe, usual = self._job.recipe, sorted(self._step_seconds)[(len(self._step_seconds) - 1) // 2]
         speed, left = recipe.batch_size * recipe.block_size / usual, (recipe.steps - self.step) * usual
         return f"loss {loss:.4f}, {format_count(speed)} tokens/s, {format_duration(left)} left"
