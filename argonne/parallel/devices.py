@@ -116,9 +116,10 @@ def measure_products(precision: str, threads: int) -> float:
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)
     x, weight = (torch.randn(rows, 512).to(DTYPES[precision]) for rows in (1024, 1536))
+    product = x @ weight.T  # written over each time, or we would time its page faults too
     times, end = [], time.perf_counter() + 1
     while (start := time.perf_counter()) < end:
-        x @ weight.T
+        torch.mm(x, weight.T, out=product)
         times.append(time.perf_counter() - start)
     torch.set_num_threads(previous)
     return 2 * x.numel() * len(weight) / float(np.quantile(times, 0.25))  # the slower ones met a neighbour

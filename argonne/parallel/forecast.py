@@ -8,13 +8,14 @@ import numpy as np
 from argonne.parallel.costs import Costs, Mode, Speeds, Workload, part_costs, speeds_of
 from argonne.parallel.hardware import Hardware
 from argonne.parallel.partition import spans
-from argonne.parallel.plan import Plan
+from argonne.parallel.plan import Plan, stages_per_worker
 from argonne.parallel.schedules import Kind, Span, most_alive, simulate
 
 _RUNTIME = {"cpu": 275e6, "cuda": 1.5e9}  # torch itself; on a GPU its context, workspaces and NCCL's buffers
 _COMPILER = 200e6
 _DISTRIBUTED = 80e6  # importing the schedules or FSDP
 _FRAGMENTATION = 1.1
+_GLOO_CALL = 4e-4  # seconds to send or receive, which a CPU worker can't spend on computing
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ class Forecast:
     @cached_property
     def timelines(self) -> list[list[Span]]:
         plan, transfer = self.plan, self.speeds.latency + self._boundary / self.speeds.link
-        return simulate(plan.schedule, plan.pp, plan.micro_batches, self._action_seconds, transfer)
+        seconds = dict(self._action_seconds)
+        if plan.device == "cpu":
+            for kind in ("forward", "backward"):
+                seconds[kind] = [own + _GLOO_CALL * self._neighbours(s) for s, own in enumerate(seconds[kind])]
+        return simulate(plan.schedule, plan.pp, plan.micro_batches, seconds, transfer)
 
     @cached_property
     def busy_seconds(self) -> np.ndarray:
@@ -94,10 +99,13 @@ class Forecast:
     def _alive(self, stage: int) -> int:
         return most_alive(self.plan.schedule, self.plan.pp, stage % self.plan.pp, self.plan.micro_batches)[stage]
 
+    def _neighbours(self, stage: int) -> int:
+        return (stage > 0) + (stage < len(self.plan.cuts) - 2)
+
     def _buffers(self, stage: int) -> int:
         """A schedule holds a receive buffer for every micro-batch of a pass, on each side that has a neighbour."""
-        sides = (stage > 0) + (stage < len(self.plan.cuts) - 2)
-        return (1 + (len(self.plan.cuts) - 1 > self.plan.pp)) * sides * self.plan.micro_batches * self._boundary
+        plan = self.plan
+        return stages_per_worker(plan.schedule) * self._neighbours(stage) * plan.micro_batches * self._boundary
 
     @cached_property
     def _runtime(self) -> float:

@@ -16,7 +16,7 @@ from argonne.parallel.plan import Plan, Precision, Schedule, runnable_count, sta
 T = TypeVar("T")
 
 _SCHEDULES: tuple[Schedule, ...] = ("1f1b", "interleaved", "zero-bubble")  # GPipe is never faster than 1F1B
-_MARGIN = {"cuda": 1.02, "cpu": 1.03}  # of plans this close to the fastest, the simplest and leanest is taken
+_MARGIN = 1.025  # of plans this close to the fastest, the simplest and leanest is taken
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def choose_plan(work: Workload, hardware: Hardware, request: Request) -> Forecas
             if forecast.fullness <= 1:
                 if forecast.busy_seconds.max() < bar:  # which is quicker to tell than the step's length
                     fitting.append(forecast)
-                    bar = min(bar, _MARGIN[hardware.kind] * forecast.step_seconds)
+                    bar = min(bar, _MARGIN * forecast.step_seconds)
                 break
     assert nearest is not None
     return next((forecast for forecast in fitting if forecast.step_seconds < bar), nearest)

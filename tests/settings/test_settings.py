@@ -67,7 +67,7 @@ def test_flags_override_the_config_which_overrides_the_preset(capsys, tmp_path):
     (tmp_path / "run.yaml").write_text("preset: 10m\nn-layer: 3\nbatch_size: 4\nlr: 1e-4\ntokens: 1M\n")
     text = dry_run(capsys, "--config", tmp_path / "run.yaml", "--n-layer", 2, "--steps", 9000, "--hardware", "H100")
     assert "2 layers, 6 heads, width 384" in text
-    assert "9000 steps of 4 sequences" in text and "at 0.0001" in text
+    assert "9,000 steps of 4 sequences" in text and "at 0.0001" in text
 
 
 def test_a_dry_run_plans_for_absent_hardware_without_torch_or_a_folder(tmp_path):
