@@ -53,6 +53,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if weight.requires_grad:
                 product = (for_logits.T @ (hidden[chunk] * share).to(working.dtype))[:vocab]
                 for_weight = product.float() if for_weight is None else for_weight.add_(product)
+            del logits, for_logits  # before the next chunk's are made
         ctx.save_for_backward(for_hidden, for_weight)
         return total
 

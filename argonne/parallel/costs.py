@@ -91,8 +91,8 @@ def speeds_of(hardware: Hardware, precision: Precision, threads: int, workers: i
         return Speeds(0.75 * peak, 0.35 * peak, 0.8 * gpu.bandwidth, 4e-4, 256, 200, link, 3e-5)
     cores = min(threads, hardware.cores / workers)
     gain = cores if cores <= 1 else cores**0.8
-    best = products or {"fp32": 90e9, "bf16": 300e9 if hardware.bf16 else 1e9, "fp16": 1e9}[precision]
-    rate = best * (0.9 if workers == 1 else 0.82)  # a step's operands miss the cache, the more so if it is shared
+    best = products or {"fp32": 81e9, "bf16": 270e9 if hardware.bf16 else 1e9, "fp16": 1e9}[precision]
+    rate = best * (1 if workers == 1 else 0.91)  # workers share the cache
     attention = rate * (0.6 if precision == "fp32" else 0.2)
     return Speeds(rate * gain, attention * gain, 25e9 * gain, 6e-4, 16, 40, 1.5e9, 2e-4)
 
@@ -171,11 +171,11 @@ def _bytes(work: Workload, part: Part, mode: Mode) -> tuple[float, float, float]
     activations = tokens * _saved_per_token(config, part.kind, mode)
     if part.kind == "attention" and _keeps_attention_weights(work, mode):
         activations += tokens * config.n_head * work.block_size * (12 if config.classic and config.dropout else 2.3)
-    scratch = activations + (4 + width) * part.trained
+    scratch = activations + (4 if width == 4 else 6) * part.trained  # a gradient before it is summed, and its cast
     if part.kind == "head":
         activations += 4 * part.trained_matrices
         chunk = min(tokens, chunk_rows(config.vocab_size, mode.on_gpu))
-        scratch += chunk * config.vocab_size * (2 * width + (0 if mode.compiled else 4))
+        scratch += chunk * config.vocab_size * (2 * width if mode.compiled else 8)
     elif mode.checkpointed and part.kind != "embedding":
         activations, scratch = tokens * 4 * config.n_embd, scratch + activations
     return held, activations, scratch
