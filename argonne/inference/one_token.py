@@ -4,7 +4,8 @@ That work is a few hundred matrix-vector products, bound by memory, and between 
 overhead. So this path streams the matrices as fast as it can and does little else. It copies no weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,17 @@ def fits(network: Network) -> bool:
     )
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """oneDNN takes the bf16 products where a CPU has them, but for a vector torch's own kernel is far faster."""
+    was_on, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if was_on:  # if not, another thread may be in here, and will turn it back on
+            torch.backends.mkldnn.enabled = was_on
+
+
 class OneToken:
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -46,6 +58,7 @@ class OneToken:
         ]
         self.norm, self.head = _norm(network.head.norm), _product(network.head.output)
 
+    @_without_onednn()
     def __call__(self, ids: Tensor, cache: KVCache) -> Tensor:
         """[1, 1] ids to [1, vocab] logits."""
         context = make_context(self.network.config, 1, ids.device, cache=cache)

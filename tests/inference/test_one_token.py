@@ -35,7 +35,7 @@ def test_in_16_bits_the_fast_paths_are_as_accurate_as_the_plain_one(kind, dtype,
     network = tiny_network(kind).to(dtype).eval()
     fast, plain = token_by_token(local_forward(network, emulated=emulated), 9), network(IDS)[0][:, 8:]
     exact = network.float()(IDS)[0][:, 8:]
-    assert fast.dtype == dtype
+    assert fast.dtype == dtype and torch.backends.mkldnn.enabled
     assert (fast - exact).norm() < 1.5 * (plain - exact).norm()
 
 
