@@ -10,8 +10,7 @@ Arch = Literal["classic", "modern"]
 
 EMBEDDING, HEAD = VOCABULARY = ("embedding.tokens.weight", "head.output.weight")  # they have a row for each token
 
-# The contexts in which a CPU attends block by block. Shorter gains little, and longer keeps too many attention weights.
-CPU_BLOCK_LENGTHS = range(256, 1025)
+CPU_BLOCK = 128  # the queries that attention by blocks takes at a time
 
 _DERIVED: Any = None  # the default of a field that follows from the others
 
@@ -134,3 +133,8 @@ class ArgonneConfig:
 def chunk_rows(vocab: int, on_gpu: bool) -> int:
     """The rows of logits that the loss makes at a time: enough for efficient products, and on a CPU near the cache."""
     return max(2**28 // vocab, 2048) if on_gpu else max(2**22 // vocab, 512)
+
+
+def attends_by_blocks(time: int, bf16: bool) -> bool:
+    """Whether a CPU trains with attention by blocks. Short rows gain little in fp32, and long ones keep too much."""
+    return (1 if bf16 else 256) <= time <= 1024

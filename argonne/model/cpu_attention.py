@@ -1,4 +1,4 @@
-"""Two short cuts for attention on a CPU, where torch's kernel computes all that a mask hides."""
+"""Two short cuts for attention on a CPU, where torch's kernel computes all that a mask hides, and is slow in bf16."""
 
 from typing import Any
 
@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from argonne.model.config import CPU_BLOCK_LENGTHS
+from argonne.model.config import CPU_BLOCK, attends_by_blocks
 from argonne.model.context import Context
-
-_BLOCK = 64
 
 
 def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, context: Context, dropout: float) -> Tensor | None:
@@ -19,8 +17,8 @@ def attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, context: Context, dropout: fl
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if context.lengths is not None and len(context.positions) == len(q) and not torch.compiler.is_compiling():
         return _by_document(q, k, v, context.lengths.tolist(), dropout).transpose(1, 2)
-    plain = context.mask is None and not dropout and q.dtype == torch.float32
-    if plain and q.requires_grad and CPU_BLOCK_LENGTHS.start <= q.shape[1] < CPU_BLOCK_LENGTHS.stop:
+    plain = context.mask is None and not dropout and q.dtype != torch.float16
+    if plain and q.requires_grad and attends_by_blocks(q.shape[1], q.dtype == torch.bfloat16):
         return torch.ops.argonne.attend_by_blocks(q, k, v)[0].transpose(1, 2)
     return None
 
@@ -35,7 +33,7 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], dropout: f
 
 
 def _blocks(time: int) -> list[tuple[int, int]]:
-    return [(start, min(start + _BLOCK, time)) for start in range(0, time, _BLOCK)]
+    return [(start, min(start + CPU_BLOCK, time)) for start in range(0, time, CPU_BLOCK)]
 
 
 def _by_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -54,7 +52,7 @@ def _by_blocks(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     (batch, time, heads, head_dim), kv_heads = q.shape, k.shape[2]
     group, results = heads // kv_heads, [q.new_empty(q.shape)]
     q, k, v = (_by_head(x, kv_heads) for x in (q, k, v))
-    future = q.new_full((_BLOCK, _BLOCK), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
+    future = q.new_full((CPU_BLOCK, CPU_BLOCK), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
     for start, end in _blocks(time):
         scores = (q[:, start * group : end * group] * head_dim**-0.5) @ k[:, :end].mT
         scores[:, :, start:] += future[: scores.shape[1], : end - start]

@@ -46,7 +46,7 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
-            if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
-                return _CpuRMSNorm.apply(x, self.weight.float(), self.eps)
+            if x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
+                return _CpuRMSNorm.apply(x.float(), self.weight.float(), self.eps).to(x.dtype)
             return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
         return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from argonne.model.config import CPU_BLOCK_LENGTHS, EMBEDDING, ArgonneConfig, chunk_rows
+from argonne.model.config import CPU_BLOCK, EMBEDDING, ArgonneConfig, attends_by_blocks, chunk_rows
 from argonne.model.tuning import Tuning
 from argonne.parallel.hardware import GPUS, Hardware
 from argonne.parallel.plan import Precision
@@ -91,10 +91,9 @@ def speeds_of(hardware: Hardware, precision: Precision, threads: int, workers: i
         return Speeds(0.75 * peak, 0.35 * peak, 0.8 * gpu.bandwidth, 4e-4, 256, 200, link, 3e-5)
     cores = min(threads, hardware.cores / workers)
     gain = cores if cores <= 1 else cores**0.8
-    best = products or {"fp32": 81e9, "bf16": 270e9 if hardware.bf16 else 1e9, "fp16": 1e9}[precision]
+    best = products or {"fp32": 81e9, "bf16": 215e9 if hardware.bf16 else 1e9, "fp16": 1e9}[precision]
     rate = best * (1 if workers == 1 else 0.91)  # workers share the cache
-    attention = rate * (0.6 if precision == "fp32" else 0.2)
-    return Speeds(rate * gain, attention * gain, 25e9 * gain, 6e-4, 16, 40, 1.5e9, 2e-4)
+    return Speeds(rate * gain, 0.6 * rate * gain, 25e9 * gain, 6e-4, 16, 40, 1.5e9, 2e-4)
 
 
 class Costs(NamedTuple):
@@ -169,8 +168,8 @@ def _bytes(work: Workload, part: Part, mode: Mode) -> tuple[float, float, float]
         held += 2 * part.trained_matrices * (width == 2)  # the working copy
 
     activations = tokens * _saved_per_token(config, part.kind, mode)
-    if part.kind == "attention" and _keeps_attention_weights(work, mode):
-        activations += tokens * config.n_head * work.block_size * (12 if config.classic and config.dropout else 2.3)
+    if part.kind == "attention" and not mode.on_gpu:
+        activations += tokens * config.n_head * _kept_attention_weights(work, width)
     scratch = activations + (4 if width == 4 else 6) * part.trained  # a gradient before it is summed, and its cast
     if part.kind == "head":
         activations += 4 * part.trained_matrices
@@ -195,10 +194,12 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, mode: Mode) -> float:
     return norm if kind == "head" else model * mask
 
 
-def _keeps_attention_weights(work: Workload, mode: Mode) -> bool:
-    """On a CPU, attention by blocks keeps half of the square, and attention with dropout three whole ones."""
-    by_blocks = mode.precision == "fp32" and work.block_size in CPU_BLOCK_LENGTHS
-    return not mode.on_gpu and (by_blocks or (work.config.classic and work.config.dropout > 0))
+def _kept_attention_weights(work: Workload, width: int) -> float:
+    """The bytes that a CPU keeps for a query: by blocks about half of its row, and with dropout three whole ones."""
+    time = work.block_size
+    if work.config.classic and work.config.dropout:
+        return 12 * time
+    return width * min(time, (time + CPU_BLOCK) / 2) if attends_by_blocks(time, bf16=width == 2) else 0
 
 
 def _muon(work: Workload, part: Part) -> bool:

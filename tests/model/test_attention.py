@@ -52,6 +52,18 @@ def test_the_cpus_short_cuts_are_the_formula(rows, kernel):
     assert_close(with_gradients(y, inputs), with_gradients(by_the_formula(*inputs, positions), inputs))
 
 
+@pytest.mark.parametrize("time", [7, 300])
+def test_attention_by_blocks_in_bf16_is_within_a_hundredth_of_the_formula(time):
+    inputs = [y.bfloat16().requires_grad_() for y in heads(time, 16)]
+    exact = [y.detach().double().requires_grad_() for y in inputs]
+    with torch.profiler.profile() as profile, torch.autocast("cpu", torch.bfloat16):
+        y = attend(*inputs, make_context(KINDS["modern"], time, CPU), 0.0, 1)
+    assert any("attend_by_blocks" in event.name for event in profile.events())
+    expected = with_gradients(by_the_formula(*exact, packed([time], [time])), exact)
+    for ours, theirs in zip(with_gradients(y, inputs), expected, strict=True):
+        assert ours.dtype == torch.bfloat16 and (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
 @given(st.integers(0, 15), st.integers(0, 15), st.integers(1, 100))
 def test_rotated_products_depend_on_the_distance_alone(first, second, shift):
     def product(*positions):

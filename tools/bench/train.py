@@ -36,6 +36,8 @@ MODES = (
     Mode(US, compile=False),
     Mode("LitGPT", compile=False, chunked=True, accumulate=True),
     Mode(US, compile=False, accumulate=True),
+    Mode("LitGPT", compile=True, chunked=True, accumulate=True),
+    Mode(US, compile=True, accumulate=True),
 )
 
 
