@@ -32,10 +32,10 @@ def test_turns_reverse_each_round():
     assert in_turns(dict.fromkeys("ab", clock.__next__), 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
 
 
-def test_every_mode_is_tried_and_each_contestants_fastest_is_repeated():
+def test_every_mode_runs_in_every_round():
     seconds = {Mode("peer", True): 2, Mode("peer", False): 1, Mode("us", True): 3, Mode("us", False): 4}
     results = contest(tuple(seconds), lambda mode: Result(seconds[mode]), rounds=3)
-    assert [len(results[mode]) for mode in seconds] == [1, 3, 3, 1]
+    assert results == {mode: [Result(step)] * 3 for mode, step in seconds.items()}
 
 
 def test_step_time_leaves_out_the_warm_up():

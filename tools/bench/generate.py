@@ -32,7 +32,7 @@ def run(work: Path, quick: bool) -> str:
         workload.check_parameters(mode.who, result["parameters"])
         return Result(result["seconds"] / tokens)
 
-    results = contest(tuple(mode for mode in MODES if not (quick and mode.compile)), generate, count_rounds(quick, 2))
+    results = contest(tuple(mode for mode in MODES if not (quick and mode.compile)), generate, count_rounds(quick, 3))
     speed = {mode: Figure([1 / run.step_seconds for run in runs]) for mode, runs in results.items()}
     fastest = max((speed[mode] for mode in speed if mode.who != US), key=lambda figure: figure.median)
     rows = [(mode, f"{figure:,.1f}", ratio(figure, fastest)) for mode, figure in speed.items()]

@@ -108,12 +108,8 @@ def run_peer_job(module: str, job: dict, threads: int, work: Path) -> dict:
 
 
 def contest(modes: tuple[Mode, ...], run: Callable[[Mode], Result], rounds: int) -> dict[Mode, list[Result]]:
-    """Every mode runs in the first round, and each contestant's fastest in the others."""
-    results = in_turns({mode: partial(run, mode) for mode in modes}, 1)
-    slowest_first = sorted(modes, key=lambda mode: -results[mode][0].step_seconds)
-    fastest = {mode.who: mode for mode in slowest_first}
-    for mode, more in in_turns({mode: partial(run, mode) for mode in fastest.values()}, rounds - 1).items():
-        results[mode] += more
+    """Every mode runs in every round: one slow minute must not decide which is a contestant's best."""
+    results = in_turns({mode: partial(run, mode) for mode in modes}, rounds)
     return dict(sorted(results.items(), key=lambda item: str(item[0])))
 
 
@@ -121,9 +117,8 @@ def compare(workload: Workload, setup: Setup, quick: bool) -> str:
     modes = tuple(
         mode for mode in MODES if not (quick and mode.compile) and (setup.device == "cpu" or not mode.accumulate)
     )
-    results = contest(
-        modes, lambda mode: (run_ours if mode.who == US else run_peer)(mode, workload, setup), count_rounds(quick, 2)
-    )
+    rounds = count_rounds(quick, 3 if setup.device == "cpu" else 1)
+    results = contest(modes, lambda mode: (run_ours if mode.who == US else run_peer)(mode, workload, setup), rounds)
     speed = {mode: Figure([workload.tokens / run.step_seconds for run in runs]) for mode, runs in results.items()}
     memory = {mode: Figure([run.memory / 1e6 for run in runs]) for mode, runs in results.items()}
     fastest = max((speed[mode] for mode in modes if mode.who != US), key=lambda figure: figure.median)
@@ -146,7 +141,7 @@ def compare(workload: Workload, setup: Setup, quick: bool) -> str:
 
 def run(work: Path, quick: bool) -> str:
     products = measure_products("cpu", cores(), quick)
-    setup = Setup("cpu", 1, cores(), CLASSIC.batch_size, warmup=1, steps=2, products=products, work=work)
+    setup = Setup("cpu", 1, cores(), CLASSIC.batch_size, warmup=1, steps=3, products=products, work=work)
     return section(
         "Training",
         f"AdamW, no dropout, one process with {cores()} threads, the whole batch at once unless it says micro-batches. "
