@@ -93,7 +93,8 @@ def speeds_of(hardware: Hardware, precision: Precision, threads: int, workers: i
     gain = cores if cores <= 1 else cores**0.8
     best = products or {"fp32": 81e9, "bf16": 215e9 if hardware.bf16 else 1e9, "fp16": 1e9}[precision]
     rate = best * (1 if workers == 1 else 0.91)  # workers share the cache
-    return Speeds(rate * gain, 0.6 * rate * gain, 25e9 * gain, 6e-4, 16, 40, 1.5e9, 2e-4)
+    call, full_rows = (6e-4, 16) if precision == "fp32" else (1.2e-3, 56)  # oneDNN's products take longer to start
+    return Speeds(rate * gain, 0.6 * rate * gain, 25e9 * gain, call, full_rows, 40, 1.5e9, 2e-4)
 
 
 class Costs(NamedTuple):
