@@ -10,6 +10,8 @@ from tools.driver import TINY
 
 STEPS = 40
 RECIPE = TINY | {"steps": STEPS, "checkpoint_every": 10, "eval_every": 10, "sample_every": 20, "optimizer": "adamw"}
+# For runs that are compared within a tolerance. Left to itself, a CPU that has bf16 trains in it.
+STEADY = {"dropout": 0, "precision": "fp32"}
 
 
 def train(run, **changes):

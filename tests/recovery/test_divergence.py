@@ -11,11 +11,11 @@ from safetensors.torch import load, load_file, save_file
 from argonne.data.corpus import prepare_corpus
 from argonne.data.options import DataOptions
 from argonne.errors import RunFailed
-from tests.recovery.commands import saved_steps, train
+from tests.recovery.commands import STEADY, saved_steps, train
 from tools.bench.workloads import generated_ids
 
 VOCAB, LENGTH, BLOCK, POISON = 4096, 4000, 16, 4095
-SHAPE = {"block_size": BLOCK, "batch_size": 2, "dropout": 0, "vocab_size": None, "sample_every": 0}
+SHAPE = STEADY | {"block_size": BLOCK, "batch_size": 2, "vocab_size": None, "sample_every": 0}
 CALM = np.arange(LENGTH) % 5 + 1
 
 

@@ -8,17 +8,17 @@ import pytest
 
 from argonne.parallel import processes
 from argonne.training.folder import Memo
-from tests.recovery.commands import copy_of, saved_steps, train
+from tests.recovery.commands import STEADY, copy_of, saved_steps, train
 
 ROOM = 150_000_000  # above what a worker needs for a tiny model
-THIN = {"n_embd": 16, "mlp_width": 4096, "dropout": 0, "steps": 3, "checkpoint_every": 1, "sample_every": 3}
+THIN = STEADY | {"n_embd": 16, "mlp_width": 4096, "steps": 3, "checkpoint_every": 1, "sample_every": 3}
 WIDE_BATCH = THIN | {"block_size": 128, "batch_size": 32, "micro_batch_size": 32}  # about 400 MB of activations
 LONG = THIN | {"block_size": 512, "batch_size": 1, "micro_batch_size": 1, "eval_tokens": 64}
 
 
 @pytest.fixture(scope="module")
 def cap(new_run):
-    run = new_run(pp=2, steps=1_000_000).start()
+    run = new_run(pp=2, steps=1_000_000, **STEADY).start()
     assert run.wait_for_step(22)  # it has saved, evaluated and sampled
     needed = max(worker.memory_info().data for worker in run.workers())
     run.end()
@@ -33,10 +33,10 @@ def uncapped(new_run):
     return run
 
 
-def assert_same_training(run, uncapped):
+def assert_same_training(run, uncapped, tolerance=1e-4):
     assert run.wait() == 0, run.output
     for ours, theirs in zip(run.result()["metrics"], uncapped.result()["metrics"], strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-4)
+        assert ours == pytest.approx(theirs, abs=tolerance, rel=tolerance)
         assert [ours.get(name) for name in ("step", "lr", "tokens")] == [
             theirs.get(n) for n in ("step", "lr", "tokens")
         ]
@@ -78,6 +78,13 @@ def test_a_backoff_beside_other_features(new_run, cap, features, layout):
     plain = new_run(**WIDE_BATCH | features)
     train(plain)
     assert_same_training(new_run(**WIDE_BATCH | features | layout).start(cap), plain)
+
+
+@pytest.mark.slow
+def test_a_backoff_in_bf16(new_run, cap):
+    plain, run = (new_run(**WIDE_BATCH | {"precision": "bf16"}) for _ in range(2))
+    train(plain)
+    assert_same_training(run.start(cap), plain, tolerance=2**-8)  # one rounding of a bf16 number
 
 
 @pytest.mark.slow

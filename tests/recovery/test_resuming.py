@@ -10,7 +10,7 @@ from argonne.errors import UserError
 from argonne.records import build
 from argonne.training.folder import read_rows
 from argonne.training.job import State
-from tests.recovery.commands import STEPS, copy_of, saved_steps, snapshot, train
+from tests.recovery.commands import STEADY, STEPS, copy_of, saved_steps, snapshot, train
 from tools.driver import made_up_text
 
 
@@ -103,7 +103,7 @@ def test_an_extended_wsd_run_is_the_run_that_was_long_from_the_start(new_run):
 
 @pytest.fixture(scope="module")
 def two_replicas(new_run):
-    run = new_run(dp=2, dropout=0, micro_batch_size=1, keep_checkpoints=0, steps=20)
+    run = new_run(dp=2, micro_batch_size=1, keep_checkpoints=0, steps=20, **STEADY)
     train(run)
     return run
 
@@ -114,7 +114,7 @@ def two_replicas(new_run):
     ids=str,
 )
 def test_another_layout_goes_on_with_the_same_batches(new_run, two_replicas, layout):
-    run = copy_of(two_replicas, new_run(dropout=0, steps=20, micro_batch_size=1, **layout), killed_after=10)
+    run = copy_of(two_replicas, new_run(steps=20, micro_batch_size=1, **STEADY | layout), killed_after=10)
     train(run)
     assert run.events("resume")[0]["step"] == 10
     assert run.losses == pytest.approx(two_replicas.losses, abs=1e-4)
@@ -123,11 +123,11 @@ def test_another_layout_goes_on_with_the_same_batches(new_run, two_replicas, lay
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs g++")
 def test_saved_compiled_and_resumed_uncompiled(new_run):
-    compiled = new_run(compile=True, dropout=0, steps=20)
+    compiled = new_run(compile=True, steps=20, **STEADY)
     train(compiled)
     checkpoint = read_checkpoint(compiled.out / "checkpoint_step_10.pth")
     assert set(checkpoint.weights) == set(checkpoint.header.config.parameter_shapes())
-    run = copy_of(compiled, new_run(compile=False, dropout=0, steps=20), killed_after=10)
+    run = copy_of(compiled, new_run(compile=False, steps=20, **STEADY), killed_after=10)
     train(run)
     assert run.losses == pytest.approx(compiled.losses, abs=1e-4)
 
