@@ -5,6 +5,7 @@ import gc
 import re
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from argonne.parallel.hardware import check_device_name, cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_ONEDNN_SHORTAGE = r"could not (create|execute) a primitive(?! descriptor)"  # its only words for it
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|Cannot allocate memory|can't start new thread"
-    r"|could not (create|execute) a primitive$"  # oneDNN's only words for it
+    rf"|{_ONEDNN_SHORTAGE}"
 )
 
 
@@ -44,6 +46,8 @@ def claim(kind: str, index: int, threads: int, precision: str) -> torch.device:
     torch.set_num_threads(threads)
     if kind == "cpu":
         tune_allocator()
+        # Some products only warn of it, and torch goes on without oneDNN, far more slowly.
+        warnings.filterwarnings("error", f"mkldnn.*{_ONEDNN_SHORTAGE}")
         return torch.device("cpu")
     torch.cuda.set_device(index)
     torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")  # "high" is TF32
@@ -109,6 +113,11 @@ def allocation_failure(error: BaseException | None) -> str | None:
             return str(error).strip().partition("\n")[0] or type(error).__name__
         error = error.__cause__ or error.__context__
     return None
+
+
+def outlasts_shortage(words: str) -> bool:
+    """Whether this process will go on failing once there is memory again. oneDNN builds no kernel after a failure."""
+    return bool(re.search(_ONEDNN_SHORTAGE, words))
 
 
 def measure_products(precision: str, threads: int) -> float:

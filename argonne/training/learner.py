@@ -20,7 +20,7 @@ from argonne.inference.sampling import Sampling
 from argonne.inference.scores import Score
 from argonne.interop.tuned import grow_vocabulary
 from argonne.model.network import seed_for
-from argonne.parallel.devices import allocation_failure, release_memory, reseed
+from argonne.parallel.devices import allocation_failure, outlasts_shortage, release_memory, reseed
 from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import local
@@ -155,8 +155,8 @@ class Learner:
             try:
                 return attempt()
             except (RuntimeError, MemoryError) as error:
-                smaller = self.job.plan.smaller()
-                if not allocation_failure(error) or smaller is None or needs_restart(smaller):
+                smaller, words = self.job.plan.smaller(), allocation_failure(error)
+                if not words or smaller is None or needs_restart(smaller) or outlasts_shortage(words):
                     raise
             release_memory()  # out here, the traceback no longer holds the failed pass's tensors
             self.job = replace(self.job, plan=smaller)

@@ -81,10 +81,15 @@ def test_a_backoff_beside_other_features(new_run, cap, features, layout):
 
 
 @pytest.mark.slow
-def test_a_backoff_in_bf16(new_run, cap):
-    plain, run = (new_run(**WIDE_BATCH | {"precision": "bf16"}) for _ in range(2))
+def test_in_bf16_it_backs_off_no_further_than_it_must(new_run, cap):
+    """Under about half of these limits, the allocation that fails is oneDNN's, on a CPU that has bf16."""
+    options = WIDE_BATCH | {"precision": "bf16"}
+    plain = new_run(**options)
     train(plain)
-    assert_same_training(run.start(cap), plain, tolerance=2**-8)  # one rounding of a bf16 number
+    for less in range(0, 60_000_000, 6_000_000):
+        run = new_run(**options).start({resource.RLIMIT_DATA: cap[resource.RLIMIT_DATA] - less})
+        assert_same_training(run, plain, tolerance=2**-8)  # one rounding of a bf16 number
+        assert Memo.read(run.out).plan.micro_batch_size > 1
 
 
 @pytest.mark.slow
