@@ -119,6 +119,7 @@ def test_under_srun_a_worker_out_of_memory_leaves_the_next_backoff(story, tmp_pa
 def test_under_torchrun_a_fine_tune_is_tracked_once_and_ends_once(reference, tmp_path):
     log, out = tmp_path / "log", tmp_path / "run"
     flags = {"model": reference, "data": CHAT, "lora_rank": 2, "block_size": 256, "steps": 4, "device": "cpu"}
+    flags["precision"] = "fp32"  # bf16 rounds differently when replicas split the batch
     hook = {"track": "tensorboard", "on_exit": f"echo $ARGONNE_STATUS >> {tmp_path / 'status'}"}
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
     words = [*launch, "-m", "argonne.finetune", *as_arguments(flags | hook | {"out": out})]
