@@ -1,6 +1,6 @@
-"""What release 0.1.0 began, this code must go on with, and to the same numbers.
+"""What a release began, this code must go on with, and to the same numbers.
 
-The fixtures were written by that release, in fp32 on a CPU. Each run was stopped midway by a signal, and its
+The fixtures were written by each release, in fp32 on a CPU. Each run was stopped midway by a signal, and its
 `expected.json` has the command and what the release logged when it was given that command again. Never make them anew
 with later code: they would then agree with it whatever it did.
 """
@@ -18,6 +18,7 @@ import torch
 from argonne import ArgonneConfig, ArgonneModel
 
 RELEASED = Path(__file__).parent / "fixtures" / "released-0.1.0"
+SECOND = RELEASED.with_name("released-0.2.0")
 TOLERANCE = 1e-5
 
 
@@ -46,9 +47,9 @@ def read_log(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run_as_released(name, home, *flags):
+def run_as_released(name, home, *flags, release=RELEASED):
     """Give a copy of the fixture its command, in another folder and with an empty cache, and compare what it logs."""
-    shutil.copytree(RELEASED, home, dirs_exist_ok=True)
+    shutil.copytree(release, home, dirs_exist_ok=True)
     if (home / name / "run").exists():
         (home / name / "run").rename(home / "run")
     expected = json.loads((home / name / "expected.json").read_text())
@@ -81,6 +82,20 @@ def test_a_stopped_run_goes_on_as_the_release_did(tmp_path, name, flags):
     assert events == [("stop", stopped_at), ("resume", stopped_at)]
     last = read_log(tmp_path / "run" / "metrics.jsonl")[-2]
     assert len(last["idle"]) == (2 if "--pp" in flags else 1)
+
+
+@pytest.mark.parametrize(
+    "name", ["plugin", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mix", "stream", "experts", "branch"))]
+)
+def test_a_run_that_the_second_release_stopped_goes_on_as_it_did(tmp_path, name):
+    stopped_at = run_as_released(name, tmp_path, release=SECOND)["stopped_at"]
+    events = [(row["event"], row["step"]) for row in read_log(tmp_path / "run" / "events.jsonl")]
+    assert events[-2:] == [("stop", stopped_at), ("resume", stopped_at)]
+
+
+@same_normals
+def test_a_run_that_the_second_release_began_and_never_saved_keeps_its_recipe(tmp_path):
+    assert run_as_released("unsaved", tmp_path, release=SECOND)["stopped_at"] == 0
 
 
 @same_normals
