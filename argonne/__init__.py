@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from argonne.api import ArgonneModel, fit, load
     from argonne.model.config import ArgonneConfig
+    from argonne.model.edit import training_only
     from argonne.model.losses import add_loss
 
-__version__ = "0.2.0"
-__all__ = ["ArgonneConfig", "ArgonneModel", "add_loss", "fit", "load"]
+__version__ = "0.3.0"
+__all__ = ["ArgonneConfig", "ArgonneModel", "add_loss", "fit", "load", "training_only"]
 
 
 def __getattr__(name: str) -> Any:
     """On first use, so that a command's `--help` doesn't wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'argonne' has no attribute {name!r}")
-    module = {"ArgonneConfig": "model.config", "add_loss": "model.losses"}.get(name, "api")
+    modules = {"ArgonneConfig": "model.config", "add_loss": "model.losses", "training_only": "model.edit"}
+    module = modules.get(name, "api")
     value = globals()[name] = getattr(importlib.import_module(f"argonne.{module}"), name)
     return value

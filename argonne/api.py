@@ -1,6 +1,7 @@
 """Argonne from Python: a model that behaves as any `nn.Module`, `load` and `fit`."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +19,20 @@ from argonne.inference.sampling import Sampling
 from argonne.interop.hf_export import write_folder
 from argonne.interop.hf_weights import describe_mismatch
 from argonne.interop.saved_model import LazyWeights, SavedModel
-from argonne.model.build import Materializer, init_added_tensors, on_meta_device, stored_tensors
+from argonne.model.build import Materializer, init_added_tensors, on_meta_device, saved_tensors, stored_tensors
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, is_edited, parts_of
-from argonne.model.gpt import GPT, IGNORE, AttentionInputs
-from argonne.model.losses import AddedLoss, adding_losses
+from argonne.model.edit import Edit, apply_edit, is_edited, parts_of, stock_name, training_only_names
+from argonne.model.gpt import GPT, IGNORE, LayerInputs
+from argonne.model.losses import AddedLoss, adding_losses, token_weights
+from argonne.model.noise import random_ids
+from argonne.model.trials import require_stored_logits
 from argonne.parallel.devices import DTYPES, find_device, has_bf16
 from argonne.planner.partition import max_stages, split_model
-from argonne.plugin import Plugin, reported
+from argonne.plugin import Plugin, reported, with_args
 
 Device = str | int | torch.device  # a number is the index of a GPU
+
+_LONGEST_COMPARED = 8192  # tokens, when a changed model is exported
 
 
 class ArgonneModel(GPT):
@@ -47,8 +52,10 @@ class ArgonneModel(GPT):
         init_added_tensors(self, seed)
         if edit:
             with reported("edit_model"):
-                apply_edit(self, edit, seed)
-        if unknown := sorted(set(saved.weights) - set(self.state_dict())):
+                apply_edit(self, with_args(edit, saved.plugin.args if saved.plugin else ()), seed)
+            require_stored_logits(self, saved.plugin)
+        known = {*self.state_dict(), *(stock_name(self, name) for name in stored_tensors(self)), *stored_tensors(self)}
+        if unknown := sorted(set(saved.weights) - known):
             raise UserError(f"the model has no parameter {unknown[0]}. Load it with the code that trained it.")
         Materializer(self, saved.weights, seed, device, dtype, dtype)(self)
         self.tokenizer = saved.tokenizer
@@ -84,7 +91,8 @@ class ArgonneModel(GPT):
     ) -> "ArgonneModel":
         model = cls.__new__(cls)  # `__init__` would draw weights only to have them replaced
         model._build(saved, saved.seed, device, dtype, edit)
-        if missing := [name for name, _ in model.named_parameters() if name not in saved.weights]:
+        needed = (name for name, tensor in saved_tensors(model).items() if isinstance(tensor, nn.Parameter))
+        if missing := [name for name in needed if not {name, stock_name(model, name)} & saved.weights.keys()]:
             raise UserError(f"there are no weights for {missing[0]}. Load the model with the code that trained it.")
         return model.eval()
 
@@ -93,7 +101,8 @@ class ArgonneModel(GPT):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the logits, and the mean loss over `targets`. In training mode that includes every added loss."""
         if targets is None or not self.training:
-            return super().forward(idx, targets, positions)
+            with nullcontext() if token_weights() is None else adding_losses(None):  # a teacher adds no losses
+                return super().forward(idx, targets, positions)
         labelled, added = (targets != IGNORE).view(idx.shape), list[AddedLoss]()
         with adding_losses((labelled / labelled.sum()).to(next(self.parameters()).device), added):
             logits, loss = super().forward(idx, targets, positions)
@@ -102,10 +111,7 @@ class ArgonneModel(GPT):
 
     def save_pretrained(self, folder: str | Path, *, dtype: torch.dtype | str | None = None) -> None:
         """Write a folder that stock transformers loads, in the weights' own dtype unless another is given."""
-        weights = LazyWeights({name: tensor.detach().cpu for name, tensor in stored_tensors(self).items()})
-        saved = SavedModel(self.config, weights, self.tokenizer)
-        if is_edited(self):
-            require_stock_logits(saved, self)
+        saved = as_stock(self)
         write_folder(saved, Path(folder).expanduser(), dtype=None if dtype is None else _dtype(dtype))
 
     @property
@@ -193,29 +199,50 @@ def edit_of(plugin: str | Path | Edit | None) -> tuple[Edit | None, str | None]:
     """The `edit_model` of a plugin's file, or of its imported module, or the function itself. Also the file's hash."""
     if isinstance(plugin, str | Path):
         loaded = Plugin.from_file(plugin)
-        return loaded.functions.edit_model, loaded.record().digest
+        return loaded.unbound.edit_model, loaded.record().digest
     return getattr(plugin, "edit_model", plugin), None
 
 
 @torch.no_grad()
-def require_stock_logits(saved: SavedModel, edited: ArgonneModel | Edit) -> None:
-    """Refuse to export an edited model, unless its weights give the same logits in the stock design."""
-    if mismatch := describe_mismatch(saved.weights, saved.config.parameter_shapes()):
+def as_stock(model: ArgonneModel) -> SavedModel:
+    """The model's weights as the stock design has them. A changed model is refused, unless its logits are the same."""
+    unexported, _ = training_only_names(model)
+    tensors = {stock_name(model, name): t for name, t in stored_tensors(model).items() if name not in unexported}
+    weights = LazyWeights({name: tensor.detach().cpu for name, tensor in tensors.items()})
+    saved, config = SavedModel(model.config, weights, model.tokenizer), model.config
+    with on_meta_device():
+        unchanged = _structure(model) == _structure(GPT(config))
+    mismatch = describe_mismatch(tensors, config.parameter_shapes())
+    if mismatch and is_edited(model):
         raise UserError(f"the plugin's model has no Hugging Face equivalent, since it changes the tensors. {mismatch}")
-    if not isinstance(edited, ArgonneModel):
-        edited = ArgonneModel._from_saved(saved, torch.device("cpu"), torch.float32, edited)
-    weight, config = next(edited.parameters()), saved.config
+    if unchanged or mismatch:  # the writer explains a mismatch
+        return saved
+    weight = next(model.parameters())
     stock = ArgonneModel._from_saved(saved, weight.device, weight.dtype, None)
-    ids = torch.randint(config.vocab_size, (1, config.block_size), generator=torch.Generator().manual_seed(0))
-    with evaluating(edited):
-        found, expected = edited(ids)[0].to(weight.device), stock(ids)[0]
+    time = min(config.block_size, _LONGEST_COMPARED)
+    ids = random_ids(config, 1, time, "ids")
+    with evaluating(model):
+        found, expected = model(ids)[0].to(weight.device), stock(ids)[0]
     if not torch.allclose(found, expected, rtol=0, atol=1e-4):
         raise UserError(
-            "the plugin's model has no Hugging Face equivalent: its weights give other logits in the stock design."
+            "the changed model has no Hugging Face equivalent: its weights give other logits in the stock design. "
+            "To keep it, save its state_dict() with torch.save."
         )
+    return saved
 
 
-def _move_inputs(module: nn.Module, arguments: tuple[Tensor | AttentionInputs, ...]) -> tuple[Any, ...]:
+def _structure(model: GPT) -> list[object]:
+    """All that can make the same weights give other logits: each module's class, hooks and plain attributes."""
+
+    def describe(module: nn.Module) -> object:
+        hooks = [hook for hook in module._forward_pre_hooks.values() if hook is not _move_inputs]
+        attributes = {name: repr(value) for name, value in vars(module).items() if not name.startswith("_")}
+        return type(module), hooks, list(module._forward_hooks), attributes | {"training": None}
+
+    return [describe(module) for child in model.children() for module in child.modules()]
+
+
+def _move_inputs(module: nn.Module, arguments: tuple[Tensor | LayerInputs, ...]) -> tuple[Any, ...]:
     """A forward pre-hook that moves a module's inputs to the device of its weights."""
     device = next(module.parameters()).device
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments)
@@ -266,7 +293,7 @@ def fit(**flags: Any) -> Fitted:
         return Fitted(None, None, [])
     if outcome.status == "stopped" and not outcome.step:
         raise KeyboardInterrupt  # it came before the first step, so there is no model to return
-    edit = outcome.plugin.functions.edit_model if outcome.plugin else None
+    edit = outcome.plugin.unbound.edit_model if outcome.plugin else None
     return Fitted(*load(outcome.out, plugin=edit), read_log(outcome.out, "metrics"))
 
 

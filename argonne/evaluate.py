@@ -74,6 +74,7 @@ def main(argv: list[str] | None = None) -> int:
     from argonne.api import load
     from argonne.data.corpus import scoring_batches
     from argonne.inference.local import score, token_logprobs
+    from argonne.inference.scores import NOT_CAUSAL
     from argonne.inference.tasks import EncodedTask, describe_task
     from argonne.parallel.devices import tune_allocator
 
@@ -85,7 +86,9 @@ def main(argv: list[str] | None = None) -> int:
             raise UserError(f"--block-size is {block_size}, but the model's context holds {context}. Lower it.")
         warn(f"the model's context is {context}, so it has not been trained on the later positions.")
         model.config = replace(model.config, block_size=block_size)
-    results: dict[str, Any] = {}
+    results: dict[str, Any] = {} if model.causal else {"causal": False}
+    if not model.causal and not options.json:
+        print(NOT_CAUSAL)
     if options.data:
         batches = scoring_batches(data, tokenizer, block_size, options.batch_size or max(BATCH_TOKENS // block_size, 1))
         results |= _text_results(score(model, tokenizer, _with_progress(batches)), show=not options.json)

@@ -43,7 +43,9 @@ def main(argv: list[str] | None = None) -> int:
     elif options.dtype == "q8_0":
         raise UserError("q8_0 is one of GGUF's types. Add --format gguf.")
 
-    from argonne.api import edit_of, require_stock_logits
+    import torch
+
+    from argonne.api import ArgonneModel, as_stock, edit_of
     from argonne.checkpoint.load import Checkpoint, card_facts, locate, open_model
     from argonne.interop.hf_export import write_folder
     from argonne.interop.upload import check_access, push_file, push_folder
@@ -56,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
         source, revision=options.revision, n_head=options.n_head, edited=bool(edit), plugin_digest=digest
     )
     if edit:
-        require_stock_logits(model, edit)
+        model = as_stock(ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit))
     if model.tokenizer is None and not as_gguf:
         warn(f"{options.model} has no tokenizer, so the export has none.")
     if as_gguf and model.tokenizer and not model.tokenizer.chat_template:

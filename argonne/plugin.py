@@ -1,5 +1,6 @@
 """The user's own code: a `--plugin` file, or functions given to `fit`. This does not import torch."""
 
+import ast
 import base64
 import difflib
 import hashlib
@@ -7,10 +8,10 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -39,6 +40,8 @@ class PluginRecord:
     name: str
     functions: tuple[str, ...]
     digest: str | None  # of the file, if there is one
+    args: tuple[str, ...] = ()  # as KEY=VALUE
+    logits: tuple[float, ...] | None = None  # the edited model's `fixed_logits`
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Plugin:
     source: str | None = None
     pickled: str | None = None
     import_paths: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    logits: tuple[float, ...] | None = None
 
     @staticmethod
     def from_file(path: str | Path) -> "Plugin":
@@ -69,12 +74,61 @@ class Plugin:
         return Plugin(name, pickled=pickled, import_paths=tuple(str(Path(path).absolute()) for path in sys.path))
 
     @property
+    def unbound(self) -> Functions:
+        return _load(replace(self, args=(), logits=None))
+
+    @property
     def functions(self) -> Functions:
-        return _load(self)
+        """Each has the arguments that it names."""
+        return Functions(*(function and with_args(function, self.args) for function in self.unbound))
+
+    def takes(self, key: str) -> bool:
+        return any(function and _takes(function, key) for function in self.unbound)
 
     def record(self) -> PluginRecord:
         digest = None if self.source is None else hashlib.sha256(self.source.encode()).hexdigest()
-        return PluginRecord(self.name, self.functions.defined(), digest)
+        return PluginRecord(self.name, self.unbound.defined(), digest, self.args, self.logits)
+
+
+def split_args(args: Iterable[str]) -> dict[str, str]:
+    """The text of each value in `--plugin-args`, by its key."""
+    values: dict[str, str] = {}
+    for word in args:
+        key, equals, text = word.partition("=")
+        key = key.strip().replace("-", "_")
+        if not equals or not key.isidentifier():
+            raise UserError(f"--plugin-args has {word!r}, but takes KEY=VALUE, with no spaces around the sign.")
+        if key in values:
+            raise UserError(f"--plugin-args gives {key} twice. Remove one.")
+        values[key] = text
+    return values
+
+
+def with_args(function: Callable[..., Any], args: Iterable[str]) -> Callable[..., Any]:
+    keywords = {key: _value(function, key, text) for key, text in split_args(args).items() if _takes(function, key)}
+    return partial(function, **keywords) if keywords else function
+
+
+def _takes(function: Callable[..., Any], key: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return True
+    return key in list(parameters)[1:]
+
+
+def _value(function: Callable[..., Any], key: str, text: str) -> Any:
+    """A Python literal, or else text. Where the function's default is text, a number or a switch, so is the value."""
+    parameter = inspect.signature(function).parameters.get(key)
+    default = parameter.default if parameter else None
+    if isinstance(default, str):
+        return text
+    value: Any = text
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        value = ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    if isinstance(default, int | float) and isinstance(value, str):
+        expected = "true or false" if isinstance(default, bool) else "a number"
+        raise UserError(f"--plugin-args has {key}={text}, but {key} is {default} by default, and must be {expected}.")
+    return value
 
 
 @cache

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from argonne import finetune, train
+from argonne import ArgonneModel, finetune, train
 from argonne.checkpoint.load import open_model, read_checkpoint
 from argonne.errors import UserError
 from tests.interop.tiny_bases import IDS, VOCAB, load_stock, load_with_peft, logits_of, save_base
@@ -259,3 +259,15 @@ def test_a_real_model_learns(tmp_path, quantize):
     out = tune("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, f"{flags} --eval-tokens 100")
     middle, end = column(out, "val_loss")[-2:]
     assert end < middle < 4
+
+
+@slow
+@pytest.mark.parametrize("yarn", [True, False])
+def test_a_longer_context_is_claimed_only_where_it_was_learned_and_the_adapter_has_it_too(bases, tmp_path, yarn):
+    context = open_model(bases()).config.block_size
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
+    (data := tmp_path / "short.jsonl").write_text("\n".join(json.dumps(chat).replace("Hi", f"{n}") for n in range(9)))
+    out = tune(bases(), tmp_path / "run", f"{SHORT} --lora-rank 4 --block-size {8 * context} {'--yarn' * yarn}", data)
+    final, adapter = (ArgonneModel.from_pretrained(out / name) for name in ("final", "adapter"))
+    assert final.config.block_size == adapter.config.block_size == context * (8 if yarn else 1)
+    assert_close(adapter(IDS)[0], final(IDS)[0], **CLOSE)

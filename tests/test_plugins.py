@@ -178,7 +178,7 @@ def test_an_edit_that_only_adds_a_loss_is_exported_and_one_that_changes_the_logi
         tmp_path / "stock/model.safetensors"
     ).read_bytes()
     ids = torch.arange(8)[None]
-    size = model.hidden_states(ids).square().mean()
+    size = model.hidden_states(ids)[0].square().mean()
     torch.testing.assert_close(model.train()(ids, ids)[1], model.eval()(ids, ids)[1] + size)
     with pytest.raises(UserError, match="other logits"):
         ArgonneModel.from_pretrained(tmp_path / "stock", plugin=change).save_pretrained(tmp_path / "changed")
@@ -207,12 +207,12 @@ def test_the_docs_attention_with_an_open_gate_is_the_stock_one():
         torch.testing.assert_close(*(model(torch.arange(8)[None], None, positions)[0] for model in (gated, stock)))
 
 
-def test_loading_with_a_changed_plugin_warns(alone, tmp_path, capsys):
-    argonne.load(alone, plugin=EXAMPLE)
-    assert "differs" not in capsys.readouterr().err
-    (changed := tmp_path / "changed.py").write_text(EXAMPLE.read_text().replace("relu()", "tanh()"))
+def test_a_changed_plugin_loads_only_if_it_makes_the_same_model(alone, tmp_path):
+    (changed := tmp_path / "changed.py").write_text(EXAMPLE.read_text().replace("square()", "pow(2)"))
     argonne.load(alone, plugin=changed)
-    assert "the plugin differs from" in capsys.readouterr().err
+    changed.write_text(EXAMPLE.read_text().replace("relu()", "tanh()"))
+    with pytest.raises(UserError, match="makes another model"):
+        argonne.load(alone, plugin=changed)
 
 
 def test_a_script_serves_as_a_plugin_once_its_fit_is_guarded(alone, tmp_path):
@@ -221,25 +221,6 @@ def test_a_script_serves_as_a_plugin_once_its_fit_is_guarded(alone, tmp_path):
         argonne.load(alone, plugin=script)
     script.write_text(script.read_text().replace("argonne.fit(", "if __name__ == '__main__': argonne.fit("))
     assert type(argonne.load(alone, plugin=script)[0].blocks[0].mlp).__name__ == "SparseMLP"
-
-
-class Convolved(nn.Module):
-    def __init__(self, mlp, padding):
-        super().__init__()
-        self.mlp, self.padding, self.conv = mlp, padding, nn.Conv1d(128, 128, 3, groups=128)
-        self.gain = nn.Parameter(torch.zeros(()))  # which hides the leak from the first step
-
-    def forward(self, x):
-        return self.mlp(x + self.gain * self.conv(F.pad(x.mT, self.padding)).mT)
-
-
-@pytest.mark.parametrize(("padding", "leaks"), [((2, 0), False), ((1, 1), True)])
-def test_a_layer_that_sees_later_tokens_draws_a_warning(capsys, padding, leaks):
-    def edit_model(model):
-        model.blocks[1].mlp = Convolved(model.blocks[1].mlp, padding)
-
-    run_from_keywords(preset="toy", dry_run=True, hardware="H100", edit_model=edit_model)
-    assert ("blocks.1.mlp is not causal" in capsys.readouterr().err) == leaks
 
 
 def test_a_wrong_signature_is_refused_by_a_dry_run():
@@ -292,7 +273,7 @@ def test_a_layer_that_waits_for_the_device_gets_no_cuda_graphs(capsys):
         model.blocks[1].mlp.register_forward_hook(lambda _, inputs, x: x / x.abs().max().item())
 
     assert "no CUDA graphs, since blocks.1.mlp can't run without reading the device" in plan(
-        capsys, edit_model=edit_model
+        capsys, edit_model=edit_model, cuda_graphs=True
     )
 
 

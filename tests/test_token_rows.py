@@ -83,7 +83,7 @@ def test_the_logits_and_gradients_are_those_of_peft(bases, tmp_path, family, tie
     assert opened.config == base.config
 
     expected.loss.backward()
-    head_loss(model.head, model.hidden_states(IDS[:, :-1]), IDS[:, 1:], 1 / IDS[:, 1:].numel()).backward()
+    head_loss(model.head, model.hidden_states(IDS[:, :-1])[0], IDS[:, 1:], 1 / IDS[:, 1:].numel()).backward()
     gradients = [rows.grad for name, rows in trained_in(theirs).items() if "trainable_tokens" in name]
     assert len(gradients) == (1 if tied or unfreeze else 2)
     assert_close([trained[name].grad for name in tuning.row_parameters(base.config).values()], gradients)

@@ -16,7 +16,7 @@ from argonne.ownership import CHECKPOINT, is_checkpoint, is_held
 from argonne.plugin import PluginRecord
 from argonne.records import from_dict
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 LogEntry = dict[str, Any]
@@ -55,7 +55,10 @@ class Header:
     def from_stored(stored: dict[str, Any], path: Path) -> "Header":
         if (version := stored["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, and this Argonne reads up to {FORMAT_VERSION}. Upgrade it.")
-        return from_dict(Header, {name: stored[name] for name in Header.__dataclass_fields__ if name in stored})
+        header = from_dict(Header, {name: stored[name] for name in Header.__dataclass_fields__ if name in stored})
+        if "recipe" in header.state:  # until format 3, each format had one recipe
+            header.state["recipe"] = {"recipe_version": version} | header.state["recipe"]
+        return header
 
 
 def checkpoint_path(out: Path, step: int, sharded: bool) -> Path:

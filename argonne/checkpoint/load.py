@@ -193,7 +193,7 @@ def open_model(
 
     `check` verifies every weight. A worker skips that, since its supervisor has done it.
     `edited` says that the caller has a plugin's `edit_model`, without which a checkpoint that needs one is refused.
-    `plugin_digest` is the hash of that plugin's file, if it has one.
+    `plugin_digest` is the hash of that plugin's file, if it has one, for a checkpoint that stores no logits.
     """
     found = source if isinstance(source, Checkpoint) else locate(source, check)
     path = found.path if isinstance(found, Checkpoint) else found
@@ -202,7 +202,8 @@ def open_model(
     if isinstance(found, Checkpoint):
         if not edited:
             refuse_edited(found)
-        if plugin_digest and (then := found.header.plugin) and then.digest not in (None, plugin_digest):
+        then = found.header.plugin
+        if plugin_digest and then and then.logits is None and then.digest not in (None, plugin_digest):
             warn(f"the plugin differs from {then.name} as it was at step {found.header.step}. The new code runs.")
         return model_of(found, check)
     source = str(source)
@@ -249,7 +250,7 @@ def model_of(checkpoint: Checkpoint, check: bool) -> SavedModel:
     """The model in a checkpoint. A fine-tune's trained weights are merged into its base model."""
     header, trained = checkpoint.header, checkpoint.weights
     if header.origin is None or header.tuning.unfrozen is None:
-        return SavedModel(header.config, trained, header.tokenizer, seed=header.settings.get("seed", 0))
+        return SavedModel(header.config, trained, header.tokenizer, header.settings.get("seed", 0), header.plugin)
     _, base = open_origin(header.origin, checkpoint.path.parent, check)
     base = grow_vocabulary(base, header.tokenizer, header.settings["seed"])
     return merge(SavedModel(header.config, base.weights, base.tokenizer), trained, header.tuning, header.tokenizer)

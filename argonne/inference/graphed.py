@@ -1,7 +1,6 @@
 """Decoding with a CUDA graph and a static KV cache, since kernel launches dominate a token's time on a GPU."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,8 @@ from argonne.console import warn
 from argonne.inference.generate import Forward
 from argonne.kernels import cuda_graph, is_stock
 from argonne.model import gpt
-from argonne.model.gpt import GPT, AttentionInputs, KVCache, is_visible, rope_tables
+from argonne.model.gpt import GPT, KVCache
+from argonne.model.masks import dense_mask
 
 _MIN_TOKENS_TO_CAPTURE = 8  # still to generate; a capture takes about as long as three tokens
 
@@ -27,6 +27,7 @@ class _StaticCache(KVCache):
     """A view of a filled cache with fixed shapes: it writes at an index on the device, and returns its whole length."""
 
     def __init__(self, cache: KVCache, index: Tensor) -> None:
+        super().__init__(cache.capacity)
         self._layers, self._index = cache._layers, index
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,18 +42,20 @@ class _DecodeStep:
         self.cache, self._ids, self._positions = cache, ids.clone(), positions.clone()
         self._index = torch.full((1,), cache.length, device=ids.device)
 
-        def static_inputs(*_: Any) -> AttentionInputs:
-            keys = torch.arange(cache.capacity, device=ids.device)
-            mask = is_visible(self._index[:, None], keys, self._positions[..., None])[:, None]
-            rope = None if model.config.classic else rope_tables(model.config, self._positions)
-            return AttentionInputs(self._positions, rope, mask, _StaticCache(cache, self._index))
+        static, static_cache = copy.copy(model), _StaticCache(cache, self._index)
 
-        static = copy.copy(model)
-        vars(static)["attention_inputs"] = static_inputs
+        def static_mask(positions: Tensor, packed: bool, _: KVCache, window: int | None) -> Tensor:
+            return dense_mask(gpt.is_visible, self._index, cache.capacity, positions, window)
+
+        def next_logits() -> Tensor:
+            x, _ = static.hidden_states(self._ids, None, self._positions, static_cache)
+            return static.head(x)[:, -1]
+
+        vars(static)["attention_mask"] = static_mask
         with cuda_graph.warm_up():
-            static.head(static.hidden_states(self._ids)[:, -1])
+            next_logits()
         with cuda_graph.capture() as self._graph:
-            self._logits = static.head(static.hidden_states(self._ids)[:, -1])
+            self._logits = next_logits()
 
     def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
         self._ids.copy_(ids)

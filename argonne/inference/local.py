@@ -14,7 +14,7 @@ from argonne.errors import UserError
 from argonne.inference.generate import Forward
 from argonne.inference.graphed import can_capture, graphed_forward
 from argonne.inference.scores import Score
-from argonne.kernels.cross_entropy import head_logprobs, head_loss
+from argonne.kernels.cross_entropy import ends_in_matmul, head_logprobs, head_loss, last_logits
 from argonne.kernels.decode import with_decode_kernels
 from argonne.model.gpt import GPT, KVCache
 
@@ -35,11 +35,13 @@ def local_forward(model: GPT, *, emulated: bool = False) -> Forward:
     """The `forward` for one call to `generate`. `emulated` says that the CPU has no instructions for the dtype."""
     devices = {parameter.device for parameter in model.parameters()}
     kind = devices.pop().type if len(devices) == 1 and not model.training else None
+    plain_head = ends_in_matmul(model.head)
     if kind == "cpu" and not torch.is_autocast_enabled("cpu"):
         model = with_decode_kernels(model, emulated)
 
     def eager(ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        return model.head(model.hidden_states(ids, positions, cache)[:, -1])
+        x, _ = model.hidden_states(ids, None, positions, cache)
+        return last_logits(model.head, x, plain_head)
 
     graphed = kind == "cuda" and not torch.is_autocast_enabled("cuda") and can_capture(model)
     next_logits = graphed_forward(model, eager) if graphed else eager
@@ -66,7 +68,8 @@ def score(model: GPT, tokenizer: Tokenizer, batches: Iterable[Batch]) -> Score:
             time = columns.max(initial=0) + 1  # a short text fills little of a long context
             ids, targets = (torch.tensor(array[:, :time], device=device) for array in (batch.inputs, batch.targets))
             positions = None if batch.positions is None else torch.tensor(batch.positions[:, :time])
-            loss = head_loss(model.head, model.hidden_states(ids, positions), targets, skip_unlabelled=ids.is_cpu)
+            x, _ = model.hidden_states(ids, targets, positions)
+            loss = head_loss(model.head, x, targets, skip_unlabelled=ids.is_cpu)
             total += Score.of(loss.item(), batch, tokenizer)
     return total
 
@@ -77,4 +80,5 @@ def token_logprobs(model: GPT, batch: Batch) -> np.ndarray:
     device = next(model.parameters()).device
     ids, targets = (torch.tensor(array, device=device) for array in (batch.inputs, batch.targets))
     with evaluating(model):
-        return head_logprobs(model.head, model.hidden_states(ids), targets, model.config.vocab_size).cpu().numpy()
+        x, _ = model.hidden_states(ids, targets)
+        return head_logprobs(model.head, x, targets, model.config.vocab_size).cpu().numpy()

@@ -112,6 +112,8 @@ def _check_destination(path: Path) -> None:
 def _architecture(config: ArgonneConfig) -> str:
     """llama.cpp's name for the model's design. Raises a UserError for a variant that it doesn't implement."""
     name = hf_family(config).replace("_", "")
+    if config.window and config.window < config.block_size:
+        raise UserError(f"llama.cpp's {name} has no sliding window. Export a Hugging Face folder.")
     if name == "qwen2" and config.n_head * config.head_dim != config.n_embd:
         raise UserError("llama.cpp's Qwen2 needs n_head times head_dim to be n_embd. Export a Hugging Face folder.")
     if name != "llama" and isinstance(config.rope_scaling, RopeScaling):

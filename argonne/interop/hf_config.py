@@ -139,6 +139,10 @@ def hf_family(config: ArgonneConfig) -> str:
         )
     if config.n_experts and not config.qk_norm:
         raise UserError("a model with experts exports as Qwen3-MoE, which has QK-norm. Turn qk_norm on.")
+    if config.window and not (config.qk_norm or config.qkv_bias):
+        raise UserError("a model with a window exports as Qwen3, which has QK-norm. Turn qk_norm on.")
+    if config.n_experts and config.full_attention_every:
+        raise UserError("Qwen3-MoE has a window in every layer or in none. Drop full_attention_every.")
     if config.n_experts:
         return "qwen3_moe"
     if config.qk_norm or config.qkv_bias:
@@ -189,13 +193,16 @@ def is_transposed(config: ArgonneConfig, name: str) -> bool:
 
 def to_hf_config(config: ArgonneConfig) -> dict[str, Any]:
     family = hf_family(config)
-    values = {"architectures": [CLASSES[family]], "model_type": family}
+    values: dict[str, Any] = {"architectures": [CLASSES[family]], "model_type": family}
     values |= {theirs: getattr(config, ours) for ours, (theirs, _) in _FIELDS[family].items()}
     own = {"argonne": {"format": FORMAT} | {name: getattr(config, name) for name in _OWN_FIELDS[config.arch]}}
     if config.classic:
         activation = "gelu" if config.gelu == "exact" else "gelu_new"
         dropouts = {"embd_pdrop": config.dropout, "attn_pdrop": config.dropout}
         return values | {"activation_function": activation} | dropouts | own
+    if config.window:
+        values |= {"use_sliding_window": True, "sliding_window": config.window}
+        values |= {} if config.n_experts else {"max_window_layers": 0, "layer_types": _layer_types(config)}
     rope: dict[str, Any] = {"rope_type": "default"}
     scaling = None
     if config.rope_scaling:
@@ -205,6 +212,10 @@ def to_hf_config(config: ArgonneConfig) -> dict[str, Any]:
     # transformers 4 reads `rope_theta` and `rope_scaling`, and transformers 5 `rope_parameters`.
     theta = {"rope_theta": float(config.rope_theta)}
     return values | {"hidden_act": "silu", **theta, "rope_scaling": scaling, "rope_parameters": rope | theta} | own
+
+
+def _layer_types(config: ArgonneConfig) -> list[str]:
+    return ["sliding_attention" if config.window_of(layer) else "full_attention" for layer in range(config.n_layer)]
 
 
 def from_hf_config(values: Mapping[str, Any], where: str) -> ArgonneConfig:
@@ -281,26 +292,34 @@ def _read_llama(left: dict[str, Any], family: str, ours: dict[str, Any]) -> dict
         del left["hidden_act"]
     if family == "qwen2":  # which has its biases whatever this says
         left.pop("attention_bias", None)
-    if not _has_sliding_window(left, family, ours):
+    window = _read_window(left, family, ours)
+    if window is not None:
         for name in ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"):
             left.pop(name, None)
     rope = _read_rope(left, ours["block_size"])
-    return {"arch": "modern", "qkv_bias": family == "qwen2", "qk_norm": "qwen3" in family} | rope
+    return {"arch": "modern", "qkv_bias": family == "qwen2", "qk_norm": "qwen3" in family} | rope | (window or {})
 
 
-def _has_sliding_window(values: Mapping[str, Any], family: str, ours: dict[str, Any]) -> bool:
-    """Whether any layer attends to less than the whole context. The defaults are transformers'."""
-    window, first, kinds = values.get("sliding_window"), 0, values.get("layer_types")
+def _read_window(values: Mapping[str, Any], family: str, ours: dict[str, Any]) -> dict[str, int] | None:
+    """Our fields for the window, or None if its layers follow no pattern of ours. The defaults are transformers'."""
+    window: Any = values.get("sliding_window")
+    first, kinds = 0, values.get("layer_types")
     if family != "llama":
         window = values.get("sliding_window", 4096) if values.get("use_sliding_window") else None
         first = 0 if family.endswith("moe") else values.get("max_window_layers", 28)
     try:
-        is_short = window is not None and window < ours["block_size"]
+        layers = range(ours["n_layer"])
         if kinds is None:
-            return is_short and first < ours["n_layer"]
-        return any(kind != "full_attention" and (is_short or window is None) for kind in kinds)
-    except TypeError:  # not a number or not a list, which the refusal then shows
-        return True
+            kinds = ["sliding_attention" if window and layer >= first else "full_attention" for layer in layers]
+        if all(kind == "full_attention" for kind in kinds) or window >= ours["block_size"]:
+            return {}
+        every = kinds.index("full_attention") + 1 if "full_attention" in kinds else 0
+        pattern = ["full_attention" if every and (layer + 1) % every == 0 else "sliding_attention" for layer in layers]
+        is_implemented = family.startswith("qwen") and not (every and family.endswith("moe"))
+        fits = is_implemented and kinds == pattern and window > 0
+        return {"window": window, "full_attention_every": every} if fits else None
+    except (TypeError, AttributeError):  # not a number or not a list, which the refusal then shows
+        return None
 
 
 def _read_rope(left: dict[str, Any], context: Any) -> dict[str, Any]:

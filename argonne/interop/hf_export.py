@@ -26,6 +26,7 @@ from argonne.interop.hf_weights import describe_mismatch, to_hf_weights
 from argonne.interop.model_card import MARK, CardFacts, model_card
 from argonne.interop.saved_model import SavedModel
 from argonne.model.config import EMBEDDING, HEAD
+from argonne.model.noise import has_stock_source
 from argonne.ownership import KEPT_BASE, REPLACED, is_export
 
 SHARD_BYTES = 2 * 10**9  # an export holds one shard in memory, and one tensor more
@@ -92,6 +93,11 @@ def check_exportable(model: SavedModel, dtype: torch.dtype | None) -> dict[str, 
         raise UserError(
             f"the model can't be exported, because its weights don't fit {equivalent}, its Hugging Face equivalent. "
             f"{mismatch} To keep a changed model, save its state_dict() with torch.save."
+        )
+    if not has_stock_source(model.config):
+        raise UserError(
+            f"the model can't be exported: the code under argonne/model/ is edited, and {equivalent} would give other "
+            "logits. Its checkpoints load with this copy of Argonne."
         )
     return {name: tensor.to(dtype or tensor.dtype) for name, tensor in meta.items()}
 

@@ -63,6 +63,7 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         "Key and value heads": config.n_kv_head,
         "Experts": f"{config.experts_per_token} of {config.n_experts} for each token" if config.n_experts else None,
         "Context": config.block_size,
+        "Sliding window": config.window or None,
         "Vocabulary": config.vocab_size,
         "Stored as": dtype,
         "Started from": base,

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ _Updates = dict[str, tuple[Tensor, Tensor, float]]  # A, B and the scale, by our
 _COPIES = re.compile(r"\.(modules_to_save|original_module)\.")
 _ROWS = "trainable_tokens_delta"  # despite the name, these rows replace the base's
 _FINGERPRINT = "argonne_base_v1"  # in the weights' metadata, since PEFT warns of settings that it doesn't know
+_POSITIONS = (
+    "argonne_positions_v1"  # likewise: the fields below as they were in training, which PEFT takes from the base
+)
+_POSITION_FIELDS = ("block_size", "rope_theta", "rope_scaling")
 # Options that matter only in training, or whose effect shows in which tensors the file has.
 _NO_EFFECT = {
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "fan_in_fan_out", "bias", "runtime_config"),
@@ -117,6 +121,7 @@ def write_adapter(
         **({"trainable_token_indices": {key.split(".")[-1]: tuning.token_ids for key in rows}} if rows else {}),
     }
     metadata = {"format": "pt"} | ({_FINGERPRINT: base_fingerprint} if base_fingerprint else {})
+    metadata[_POSITIONS] = json.dumps({name: asdict(config)[name] for name in _POSITION_FIELDS})
     stored = {_PREFIX + key: tensor.detach().cpu().contiguous() for key, tensor in (tensors | full).items()}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder) as temporary:
@@ -188,6 +193,8 @@ def open_adapter(folder: str | Path, open_base: Callable[[str], SavedModel]) -> 
             f"Name the original in base_model_name_or_path in {folder / CONFIG}, or use the run's final/ folder."
         )
     _, base = found
+    if _POSITIONS in metadata:
+        base = replace(base, config=_with_positions(base.config, metadata[_POSITIONS], folder))
     own = read_tokenizer(folder)
     tokenizer = inherit_settings(own, base.tokenizer) if own and base.tokenizer else own or base.tokenizer
     # After a resize PEFT saves a wrapped embedding again, with the original beside it, and reads neither copy.
@@ -203,6 +210,15 @@ def open_adapter(folder: str | Path, open_base: Callable[[str], SavedModel]) -> 
             f"{merged.config.vocab_size}. Save the adapter again with its embedding and head in modules_to_save."
         )
     return replace(merged, tokenizer=tokenizer)
+
+
+def _with_positions(config: ArgonneConfig, stored: str, folder: Path) -> ArgonneConfig:
+    """The base's config with the context, the rotary base and the YaRN that the adapter was trained under."""
+    try:
+        positions = json.loads(stored)
+        return from_dict(ArgonneConfig, asdict(config) | {name: positions[name] for name in _POSITION_FIELDS})
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"the metadata of {folder / WEIGHTS} is damaged ({error}). Copy the adapter again.") from error
 
 
 def _for_module(patterns: dict[str, Any] | None, module: str, default: float) -> float:

@@ -15,6 +15,7 @@ from argonne.errors import UserError
 from argonne.model.build import seed_for
 from argonne.model.config import VOCABULARY, ArgonneConfig
 from argonne.model.tuning import Tuning
+from argonne.plugin import PluginRecord
 
 _NOISE = 0.01  # relative to the existing embeddings' mean magnitude: enough to tell new tokens apart
 # What changes a model's output without showing in its weights' shapes. Stored fingerprints depend on this list.
@@ -46,6 +47,7 @@ class SavedModel:
     weights: Mapping[str, Tensor]  # exactly `config.parameter_shapes()`, on the CPU, in the dtype they were stored in
     tokenizer: Tokenizer | None
     seed: int = 0  # of the run that trained it, so that a plugin's edit draws the same unsaved tensors again
+    plugin: PluginRecord | None = None  # of that run
 
 
 def grow_vocabulary(model: SavedModel, tokenizer: Tokenizer, seed: int) -> SavedModel:
@@ -82,6 +84,7 @@ def fingerprint(model: SavedModel) -> str:
     config = asdict(model.config)
     config["rope_theta"] = float(config["rope_theta"])
     fields = _BEHAVIOUR + (("experts_per_token", "norm_topk_prob") if model.config.n_experts else ())
+    fields += ("window", "full_attention_every") if model.config.window else ()
     digest = hashlib.sha256(json.dumps([config[field] for field in fields], sort_keys=True).encode())
     for name in sorted(model.weights):
         weight = model.weights[name].detach().contiguous()

@@ -1,4 +1,7 @@
-"""Faster forms of the model's modules, which are applied from outside, and only to modules that are unmodified."""
+"""Faster forms of torch's primitives, with their signatures. None restates a formula of the model's.
+
+They are applied from outside, and only to modules that are unmodified.
+"""
 
 from operator import attrgetter
 
@@ -20,3 +23,8 @@ def is_hooked(module: nn.Module) -> bool:
 def is_stock(module: nn.Module, *classes: type) -> bool:
     """Whether the module is exactly one of `classes`: not a subclass, not hooked, and with its class's `forward`."""
     return type(module) in classes and "forward" not in vars(module) and not is_hooked(module)
+
+
+def is_ours(module: nn.Module) -> bool:
+    """Whether the module's class is defined under argonne/model/, or is a plain container."""
+    return type(module) is nn.ModuleList or type(module).__module__.startswith("argonne.model.")

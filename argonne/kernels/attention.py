@@ -1,4 +1,4 @@
-"""Drop-in replacements for `F.scaled_dot_product_attention`, and the masks with which they skip other documents."""
+"""Drop-in replacements for `F.scaled_dot_product_attention`, and the masks with which they skip what is masked."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from argonne.model.config import CPU_BLOCK, uses_blockwise_attention
-from argonne.model.gpt import AttentionInputs, is_visible
-
-_FLEX_BLOCK = 128  # FlexAttention's default
+from argonne.model.masks import MASK_BLOCK, MaskFunction, mask_rows
 
 
 def gpu_attention(
@@ -35,25 +33,28 @@ def gpu_attention(
     return y[..., :head_dim] if padding else y
 
 
-def block_mask(inputs: AttentionInputs) -> Any:
+def block_mask(is_visible: MaskFunction, positions: Tensor, window: int | None) -> Any:
     """The mask for FlexAttention, which skips the blocks that are masked whole. It has no backward pass on a CPU.
 
     `create_block_mask` gives the same, but by way of ten bytes for each pair of positions.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
-    positions = inputs.positions
+    batch, time = positions.shape
 
     def mask_mod(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return is_visible(query, key, positions[sequence, query])
+        position = positions[sequence, query] if batch > 1 else positions[0, query]
+        return is_visible(query, key, position, window)
 
-    time = positions.shape[1]
-    first_keys = torch.arange(time, device=positions.device) - positions  # the first that each query sees
-    first_keys = F.pad(first_keys, (0, -time % _FLEX_BLOCK), value=time).view(len(positions), 1, -1, _FLEX_BLOCK)
-    starts = torch.arange(0, time, _FLEX_BLOCK, device=positions.device)
-    seen = (starts <= starts[:, None]) & (starts + _FLEX_BLOCK > first_keys.amin(dim=-1, keepdim=True))
-    full = (starts < starts[:, None]) & (starts >= first_keys.amax(dim=-1, keepdim=True))  # [batch, 1, queries, keys]
-    return BlockMask.from_kv_blocks(*_listed(seen & ~full), *_listed(full), _FLEX_BLOCK, mask_mod, (time, time))
+    counts = []  # of the visible pairs in each block
+    for queries, rows in mask_rows(is_visible, positions, window):
+        padded = F.pad(rows, (0, -time % MASK_BLOCK, 0, -len(queries) % MASK_BLOCK))
+        blocks = padded.unflatten(3, (-1, MASK_BLOCK)).unflatten(2, (-1, MASK_BLOCK))
+        counts.append(blocks.view(torch.uint8).sum(dim=5, dtype=torch.uint8).sum(dim=3))
+    count = torch.cat(counts, dim=2)  # [batch, 1, query blocks, key blocks]
+    full = count == MASK_BLOCK**2
+    partial = (count > 0) & ~full
+    return BlockMask.from_kv_blocks(*_listed(partial), *_listed(full), MASK_BLOCK, mask_mod, (time, time))
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,14 +95,14 @@ def cpu_attention(
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
 
 
-def document_lengths(inputs: AttentionInputs) -> Any:
-    """The lengths of a batch's packed documents, or its dense mask if they are too short to be worth a call each."""
-    starts = inputs.positions == 0
-    if inputs.mask is None or not starts[:, 0].all() or 32 * starts.sum() > starts.numel():
-        return inputs.mask
+def document_lengths(mask: Tensor, positions: Tensor) -> Any:
+    """The lengths of a batch's packed documents, if they are all that `mask` says and are worth a call each."""
+    starts = positions == 0
+    if not starts[:, 0].all() or 32 * starts.sum() > starts.numel():
+        return mask
     document = starts.cumsum(dim=1)
-    if not torch.equal(inputs.mask[:, 0], (document[:, :, None] == document[:, None, :]).tril()):
-        return inputs.mask
+    if not torch.equal(mask[:, 0], (document[:, :, None] == document[:, None, :]).tril()):
+        return mask
     return starts.flatten().nonzero()[:, 0].diff(append=torch.tensor([starts.numel()])).tolist()
 
 

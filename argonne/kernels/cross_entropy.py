@@ -1,8 +1,6 @@
 """The head's matmul and the cross-entropy, fused and run in chunks of tokens, so that the full logits never exist."""
 
 from collections.abc import Callable
-from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,8 +10,9 @@ from torch import Tensor, nn
 from argonne.kernels import is_stock
 from argonne.kernels.fused_linear import FusedLinear
 from argonne.model.config import chunk_rows
-from argonne.model.gpt import IGNORE, Head
-from argonne.model.losses import add_loss, record
+from argonne.model.edit import same_code
+from argonne.model.gpt import IGNORE, Head, LayerInputs
+from argonne.model.losses import add_loss, own_loss, record
 from argonne.model.token_rows import LinearWithRows
 
 Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
@@ -130,42 +129,64 @@ def fused_head_loss(output: Any, x: Tensor, targets: Tensor, **options: Any) -> 
     return linear_cross_entropy(x, output.weight, padded, targets, **options)
 
 
-def head_loss(head: nn.Module, x: Tensor, targets: Tensor, scale: Tensor | float = 1.0, **options: Any) -> Tensor:
+def head_loss(head: Any, x: Tensor, targets: Tensor, scale: Tensor | float = 1.0, **options: Any) -> Tensor:
     """`scale` times the summed cross-entropy of `head(x)`. A head that the user has changed makes its full logits."""
-    if isinstance(head, Head) and can_fuse(head):
-        return fused_head_loss(head.output, head.norm(x), targets, scale=scale, **options)
+    if can_fuse(head):
+        return fused_head_loss(head.output, head.features(x), targets, scale=scale, **options)
     logits = head(x).float()
-    if z_loss := options.get("z_loss"):
-        logits = add_loss(logits, z_loss * logits.logsumexp(dim=-1).square(), "z_loss")
+    logits = _add_z_loss(logits, logits, options["z_loss"]) if options.get("z_loss") else logits
     targets = targets.flatten().to(logits.device)
     return scale * F.cross_entropy(logits.flatten(0, -2), targets, ignore_index=IGNORE, reduction="sum")
 
 
-def head_logprobs(head: nn.Module, x: Tensor, targets: Tensor, vocab: int) -> Tensor:
+def own_head_loss(head: Any, x: Tensor, inputs: LayerInputs, scale: Tensor | float, z_loss: float) -> Tensor:
+    """`scale` times the sum of the head's own `loss`."""
+    assert inputs.targets is not None
+    losses = own_loss(head, x, inputs, inputs.targets != IGNORE)
+    losses = _add_z_loss(losses, head(x).float(), z_loss) if z_loss else losses
+    return scale * losses.sum()
+
+
+def _add_z_loss(x: Tensor, logits: Tensor, weight: float) -> Tensor:
+    return add_loss(x, weight * logits.logsumexp(dim=-1).square(), "z_loss")
+
+
+def head_logprobs(head: Any, x: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    """`linear_logprobs` for a head. One that the user has changed makes its full logits."""
+    if ends_in_matmul(head):
+        return linear_logprobs(head.output, head.features(x), targets, vocab)
+    return linear_logprobs(nn.Identity(), head(x), targets, vocab)
+
+
+def linear_logprobs(output: nn.Module, x: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """[batch, time, 2]: each target's log-probability, and 1 if it is the argmax. Both are 0 where it is ignored.
 
-    The head sees only the labelled tokens, a chunk at a time.
+    `output` makes the logits of the labelled tokens alone, a chunk at a time.
     """
     labelled, rows = targets != IGNORE, chunk_rows(vocab, x.is_cuda)
     results = []
-    for hidden, ids in zip(x[labelled].split(rows), targets[labelled].split(rows), strict=True):
-        logits = head(hidden).float()
+    for hidden, ids in zip(x[labelled.to(x.device)].split(rows), targets[labelled].split(rows), strict=True):
+        logits = output(hidden).float()
         ids = ids.to(logits.device)
         logprobs = logits.gather(1, ids[:, None])[:, 0] - logits.logsumexp(dim=1)
         results.append(torch.stack([logprobs, logits.argmax(dim=1) == ids], dim=1).to(targets.device))
     return targets.new_zeros(*targets.shape, 2, dtype=torch.float32).index_put_((labelled,), torch.cat(results))
 
 
-def can_fuse(head: Head) -> bool:
-    stock = is_stock(head, Head) and is_stock(head.output, nn.Linear, FusedLinear, LinearWithRows)
-    return stock and head.output.bias is None and _is_norm_then_linear(Head.forward)
+def last_logits(head: Any, x: Tensor, ends_in_matmul: bool) -> Tensor:
+    """The last position's [batch, vocab] logits. Unless the head ends in its matmul, it may read any position."""
+    return head.output(head.features(x)[:, -1]) if ends_in_matmul else head(x)[:, -1]
 
 
-@cache
-def _is_norm_then_linear(forward: Callable[[Any, Tensor], Tensor]) -> bool:
-    """Whether `Head.forward` is still just that. An edit to it, such as a cap on the logits, must not be skipped."""
-    x = torch.tensor([[[-1e4, 0.5, 1e4]]])
-    try:
-        return torch.equal(forward(SimpleNamespace(norm=lambda x: x + 1, output=lambda x: 3 * x), x), 3 * (x + 1))
-    except AttributeError:  # it uses something else of the head's
-        return False
+def ends_in_matmul(head: nn.Module) -> bool:
+    """Whether the head is `output(features(x))` and no more. An edit, such as a cap on the logits, must be run."""
+    return is_stock(head, Head) and same_code(Head.forward, _plain_forward)
+
+
+def can_fuse(head: Any) -> bool:
+    linear = ends_in_matmul(head) and is_stock(head.output, nn.Linear, FusedLinear, LinearWithRows)
+    return linear and head.output.bias is None
+
+
+def _plain_forward(self: Head, x: Tensor) -> Tensor:
+    return self.output(self.features(x))

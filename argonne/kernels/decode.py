@@ -1,7 +1,7 @@
 """Kernels for generating on a CPU, where a token is a few hundred matrix-vector products and much Python overhead."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from argonne.kernels import is_stock
-from argonne.model.gpt import MLP, Attention, Block, Head, LayerNorm, RMSNorm, SwiGLU
+from argonne.kernels import is_ours, is_stock
 
 M = TypeVar("M", bound=nn.Module)
 Kernel = Callable[[Tensor], Tensor]
@@ -35,27 +34,29 @@ def with_decode_kernels(module: M, emulated: bool) -> M:
     """
     clone = copy.copy(module)
     clone._modules = dict(module._modules)
+    vars(clone).update(module._parameters)  # attribute look-up finds these before `Module.__getattr__`, which is slow
     for name, child in module._modules.items():
         if child is None or not is_stock(child, type(child)):
             continue
-        if type(child) in (nn.ModuleList, Block, Head, Attention, MLP):
+        if is_ours(child):
             child = clone._modules[name] = with_decode_kernels(child, emulated)
         if kernel := _kernel(child, emulated):
-            inlined = vars(clone)[name] = _Inlined(kernel)  # attribute look-up finds it before `_modules`
+            inlined = vars(clone)[name] = _Inlined(kernel)
             inlined.module = child
     if getattr(clone, "attend", None) is F.scaled_dot_product_attention:
         vars(clone)["attend"] = _attend
+    if getattr(clone, "rms_norm", None) is F.rms_norm:
+        vars(clone)["rms_norm"] = partial(_rms_norm, next(module.parameters()).new_zeros(()))
     return clone
 
 
 def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
     if type(module) is nn.Linear:
         return _linear(module, emulated)
-    if type(module) is RMSNorm:
-        return _rms_norm(module)
     if type(module) is nn.Dropout:
         return lambda x: x
-    return module.forward if type(module) in (Attention, MLP, SwiGLU, nn.GELU, LayerNorm) else None
+    is_layer = is_ours(module) and not isinstance(module, nn.ModuleList)
+    return module.forward if is_layer or type(module) is nn.GELU else None
 
 
 def _linear(layer: Any, emulated: bool) -> Kernel:
@@ -86,17 +87,15 @@ def _linear(layer: Any, emulated: bool) -> Kernel:
     return matvec
 
 
-def _rms_norm(norm: Any) -> Kernel:
-    weight, width, eps = norm.weight.detach(), len(norm.weight), norm.eps
-    zero, wide = weight.new_zeros(()), torch.promote_types(weight.dtype, torch.float32)
-
-    def run(x: Tensor) -> Tensor:
-        if x.numel() != width:
-            return norm.forward(x)
-        length = torch.linalg.vector_norm(x, dtype=wide).item()
-        return torch.addcmul(zero, x, weight, value=(length * length / width + eps) ** -0.5)
-
-    return run
+def _rms_norm(
+    zero: Tensor, x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """`F.rms_norm`, in two calls for a single vector."""
+    width = shape[-1]
+    if x.numel() != width or weight is None or eps is None:
+        return F.rms_norm(x, list(shape), weight, eps)
+    length = torch.linalg.vector_norm(x, dtype=torch.float32 if x.itemsize < 4 else None).item()
+    return torch.addcmul(zero, x, weight, value=(length * length / width + eps) ** -0.5)
 
 
 def _attend(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from argonne.kernels.fused_linear import FusedLinear, accumulate_wgrad, run_or_defer
+from argonne.model.edit import same_code
 from argonne.model.experts import GroupedLinear, MoE
 
 
@@ -82,10 +83,23 @@ class _Combine(torch.autograd.Function):
 
 
 class FusedMoE(MoE):
-    """Moves rows by gathers alone. Autograd's gradient of an index is a scatter, which is slow."""
+    """Moves rows by gathers alone. Autograd's gradient of an index is a scatter, which takes twice as long."""
 
     def dispatch(self, h: Tensor, order: Tensor, slots: Tensor) -> Tensor:
         return _Dispatch.apply(h, order // self.k, slots)
 
     def combine(self, rows: Tensor, shares: Tensor, order: Tensor, slots: Tensor) -> Tensor:
         return _Combine.apply(rows, shares, order, slots)
+
+
+def has_plain_gathers() -> bool:
+    """Whether `MoE` moves rows by just the indexing that `FusedMoE` stands for. An edit to it must be run."""
+    return same_code(MoE.dispatch, _plain_dispatch) and same_code(MoE.combine, _plain_combine)
+
+
+def _plain_dispatch(self: MoE, h: Tensor, order: Tensor, slots: Tensor) -> Tensor:
+    return h[order // self.k]
+
+
+def _plain_combine(self: MoE, rows: Tensor, shares: Tensor, order: Tensor, slots: Tensor) -> Tensor:
+    return (rows[slots] * shares[..., None]).sum(dim=1)

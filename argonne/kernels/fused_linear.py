@@ -92,6 +92,5 @@ class FusedLinear(nn.Linear):
         if self.main_grad is None or not torch.is_grad_enabled():
             return F.linear(x, weight, bias)
         if not x.requires_grad:  # the first trainable layer of a fine-tune, which `_Linear.backward` would never reach
-            # The values come from `weight`: under ZeRO-1 the fp32 weight is up to date only on the rank that owns it.
-            return F.linear(x, weight + (self.weight - self.weight.detach()).to(weight.dtype), bias)
+            return F.linear(x, self.weight.to(weight.dtype), bias)
         return _Linear.apply(x.flatten(0, -2), weight, bias, self.main_grad).unflatten(0, x.shape[:-1])

@@ -191,4 +191,5 @@ def begin_branch(job: Job, start: Checkpoint) -> Job:
     write_text(job.folder / "parent.jsonl", "".join(json.dumps(entry) + "\n" for entry in history))
     own = {name: value for name, value in asdict(job).items() if name in TrainState.__dataclass_fields__}
     header = replace(start.header, settings=job.settings, state=start.header.state | own)
+    header = replace(header, plugin=job.plugin.record() if job.plugin else None)
     return replace(job, checkpoint=str(copy_checkpoint(start, header, Path(job.out))), parent=str(start.path))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from argonne.checkpoint.format import LogEntry, latest, list_checkpoints, read_log
 from argonne.console import format_count, format_duration, in_notebook, is_interactive, log, plural, printable, warn
+from argonne.inference.scores import NOT_CAUSAL
 from argonne.inference.tasks import describe_task
 from argonne.launch.pushes import push_finished
 from argonne.launch.trackers import Trackers
@@ -181,4 +182,5 @@ def _number(value: float | None) -> str:
 
 
 def _validation(entry: LogEntry) -> str:
-    return f"validation loss {_number(entry['val_loss'])}, {_number(entry['val_bpb'])} bits per byte"
+    scores = f"validation loss {_number(entry['val_loss'])}, {_number(entry['val_bpb'])} bits per byte"
+    return scores if entry.get("causal", True) else f"{scores} ({NOT_CAUSAL})"

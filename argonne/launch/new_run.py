@@ -25,6 +25,7 @@ from argonne.model.tuning import Tuning
 from argonne.planner.cost_model import EditedModel
 from argonne.planner.hardware import Hardware
 from argonne.planner.partition import require_parts
+from argonne.plugin import Plugin
 from argonne.settings.finetune import TuningOptions, resolve_tuning
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, group, layered, only
 from argonne.settings.options import ModelOptions
@@ -52,6 +53,7 @@ class ResolvedConfig:
     checkpoint: "Checkpoint | None" = None
     branching: bool = False  # the checkpoint is another run's, and has yet to be copied
     edit: EditedModel | None = None
+    plugin: Plugin | None = None  # with the run's arguments
     former_steps: int | None = None  # the run's length, if this command changes it
 
 
@@ -88,9 +90,8 @@ def from_scratch(flags: Flags, hardware: Hardware) -> ResolvedConfig:
 def from_model(flags: Flags, finetune: bool) -> ResolvedConfig:
     """Start from a trained model, for `finetune` and `--init-from`. A preset then gives only its recipe."""
     origin, model = find_origin(flags["model" if finetune else "init_from"], flags)
-    config, tokenizer = adjusted(model.config, flags), _own_tokenizer(model, flags)
-    if config.block_size > model.config.block_size:
-        tokenizer = with_longer_context(tokenizer, config.block_size)
+    tied = model.config.tie_embeddings and flags.get("tie_embeddings", True)  # an untied head starts as a copy
+    config, tokenizer = adjusted(replace(model.config, tie_embeddings=tied), flags), _own_tokenizer(model, flags)
     require_parts(config, flags.get("pp", 1), "Lower --pp.")
     data: Corpus | Conversations | None = None
     longest_warmup = 100
@@ -106,7 +107,12 @@ def from_model(flags: Flags, finetune: bool) -> ResolvedConfig:
         data, tokenizer = prepare_conversations(text, chat, tokenizer, flags["block_size"], version=version)
         config = replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size))
         tuning = resolve_tuning(method, config, grown=tokenizer.vocab_size > known)
+        if tuning.unfrozen is not None and tied != model.config.tie_embeddings:
+            raise UserError("--no-tie-embeddings needs all the weights to train, since a frozen head is the base's.")
         tuning = _with_untrained_tokens(tuning, model, data, tokenizer)
+        if (config.rope_scaling, config.rope_theta) == (model.config.rope_scaling, model.config.rope_theta):
+            trained_context = min(data.longest_example, config.block_size)  # packed examples each start at position 0
+            config = replace(config, block_size=max(model.config.block_size, trained_context))
     else:
         if "data" in flags or not flags.get("dry_run"):
             data, _ = prepare_corpus(text, tokenizer, version=_data_version(flags))
@@ -116,6 +122,8 @@ def from_model(flags: Flags, finetune: bool) -> ResolvedConfig:
             values = only(Recipe, chosen) | {name: chosen[name] for name in LENGTHS if name in chosen}
             values["block_size"] = min(values["block_size"], model.config.block_size)
         flags = layered(values | _default_batch(values, flags, data), flags)
+    if config.block_size > model.config.block_size:
+        tokenizer = with_longer_context(tokenizer, config.block_size)
     recipe = make_recipe(flags, data, config.n_embd, longest_warmup)
     if not finetune:
         log(

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from argonne.checkpoint.format import Header
 from argonne.console import log, plural, warn
 from argonne.errors import UserError
 from argonne.launch.new_run import ResolvedConfig
-from argonne.plugin import Functions, Plugin, reported
+from argonne.model.config import ArgonneConfig
+from argonne.plugin import Plugin, PluginRecord, reported, split_args
 
 _WORKER_MODULES = ("argonne.model.", "argonne.kernels.", "argonne.parallel.", "argonne.training.")
 
@@ -38,21 +39,54 @@ def _defining_module(value: Any) -> str | None:
     return value.__module__ if inspect.isclass(value) else None
 
 
+def with_given_args(plugin: Plugin, args: Sequence[str]) -> Plugin:
+    for key in split_args(args):
+        if not plugin.takes(key):
+            raise UserError(
+                f"--plugin-args gives {key}, which no function of {plugin.name} names. Correct it, or add it as a "
+                f"keyword, as in `def edit_model(model, {key}=...)`."
+            )
+    given = replace(plugin, args=tuple(args))
+    given.functions  # noqa: B018 (it reads the values, so that a bad one shows before the data is read)
+    return given
+
+
 def with_plugin(resolved: ResolvedConfig, plugin: Plugin | None) -> ResolvedConfig:
-    functions = plugin.functions if plugin else Functions()
+    edits = bool(plugin and plugin.unbound.edit_model)
+    stored: PluginRecord | None = None
     if resolved.checkpoint:
         _compare(resolved.checkpoint.header, plugin, resolved.checkpoint.path)
-    elif resolved.origin and not functions.edit_model:
+        stored = resolved.checkpoint.header.plugin
+    elif resolved.origin:
         from argonne.checkpoint.load import Checkpoint, locate, refuse_edited
 
         if isinstance(found := locate(resolved.origin.source, check=False), Checkpoint):
-            refuse_edited(found)
-    if plugin and functions.edit_model:
+            stored = found.header.plugin if found.header.edited else None
+            if not edits:
+                refuse_edited(found)
+    if plugin is None:
+        return resolved
+    if stored:
+        plugin = _with_stored_args(plugin, stored, resuming=bool(resolved.checkpoint) and not resolved.branching)
+    resolved = replace(resolved, plugin=plugin)
+    if edits:
         _refuse_unsupported(resolved)
         resolved = _with_edit(resolved, plugin)
-    if plugin:
-        refuse_patched_classes()
+    refuse_patched_classes()
     return resolved
+
+
+def _with_stored_args(plugin: Plugin, stored: PluginRecord, resuming: bool) -> Plugin:
+    """What the command doesn't give is the stored run's. Only another run may give other values."""
+    then, now = split_args(stored.args), split_args(plugin.args)
+    for key, text in now.items() if resuming else ():
+        if then.get(key) != text:
+            before = f"--plugin-args {key}={then[key]}" if key in then else f"no {key} in --plugin-args"
+            raise UserError(
+                f"this run has {before}, not {key}={text}. To go on with it, leave the setting as it was. "
+                "To start over, use another --out."
+            )
+    return replace(plugin, args=tuple(f"{key}={text}" for key, text in (then | now).items() if plugin.takes(key)))
 
 
 def _compare(header: Header, plugin: Plugin | None, path: Path) -> None:
@@ -68,7 +102,7 @@ def _compare(header: Header, plugin: Plugin | None, path: Path) -> None:
     if then and had - has:
         warn(f"this run had on_step from {then.name}, and goes on without.")
     elif then and now and None not in (then.digest, now.digest) and then.digest != now.digest:
-        warn(f"{now.name} has changed since step {header.step}. The run goes on with the new code.")
+        warn(f"{now.name} has changed since step {header.step}. Its new losses, optimizer and on_step will run.")
 
 
 def _refuse_unsupported(resolved: ResolvedConfig) -> None:
@@ -85,24 +119,30 @@ def _refuse_unsupported(resolved: ResolvedConfig) -> None:
 
 
 def _with_edit(resolved: ResolvedConfig, plugin: Plugin) -> ResolvedConfig:
-    from argonne.checkpoint.load import open_origin  # these import torch
-    from argonne.model.build import build_model, stored_tensors
+    from argonne.checkpoint.load import open_origin, read_checkpoint  # these import torch
+    from argonne.model.build import build_model, saved_tensors
     from argonne.model.edit import stock_name
-    from argonne.parallel.measure import first_noncausal_part, measure_edit
+    from argonne.model.trials import check_parts, logits_to_store, require_stored_logits
+    from argonne.parallel.measure import measure_edit
 
-    with reported("edit_model"):
-        model = build_model(resolved.config, resolved.tuning, resolved.recipe.seed, plugin.functions.edit_model)
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(model).items()}
+    def build(config: ArgonneConfig) -> Any:
+        with reported("edit_model"):
+            return build_model(config, resolved.tuning, resolved.recipe.seed, plugin.functions.edit_model)
+
+    model = build(resolved.config)
+    shapes = {name: tensor.shape for name, tensor in saved_tensors(model).items()}
     if resolved.checkpoint:
         _compare_shapes(shapes, resolved.checkpoint.weights, plugin)
+        header = read_checkpoint(resolved.checkpoint.path).header  # as stored: a branch may lengthen the context
+        require_stored_logits(model if header.config == resolved.config else build(header.config), header.plugin)
     elif resolved.origin:
         stored = set(open_origin(resolved.origin, Path(resolved.flags["out"]), check=False)[1].weights)
         used = {name if name in stored else stock_name(model, name) for name in shapes} & stored
         new, dropped = plural(len(shapes) - len(used), "new tensor"), len(stored - used)
         log(f"edit_model: {new}; {dropped} of the starting model's {len(stored)} are not used")
-    if part := first_noncausal_part(model):
-        warn(f"{part} is not causal: its output depends on later tokens, so the model can read its own targets.")
-    return replace(resolved, edit=measure_edit(model, resolved.recipe.block_size))
+    check_parts(model)
+    plugin = replace(plugin, logits=logits_to_store(model))
+    return replace(resolved, plugin=plugin, edit=measure_edit(model, resolved.recipe.block_size))
 
 
 def _compare_shapes(shapes: Mapping[str, Any], stored: Mapping[str, Any], plugin: Plugin) -> None:

@@ -84,6 +84,10 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
         from argonne.launch.branch import begin_branch, parent_layout  # it imports torch
 
         stored, machine = parent_layout(resolved, machine, hardware)
+    if _runs_own_python(resolved) and machine.cuda_graphs is None and hardware.kind == "cuda":
+        log("A plugin's Python gets no CUDA graphs, since a replay would skip it. --cuda-graphs asks for them.")
+        machine = replace(machine, cuda_graphs=False)
+        stored = stored and replace(stored, cuda_graphs=False)
     plan = _with_compile_checked(stored or _new_plan(machine, work, hardware, steps_left), work, machine)
     plan = replace(plan, threads=options.machine.threads or default_threads(hardware, plan.workers))
     plan = replace(plan, deterministic=bool(options.machine.deterministic))
@@ -121,7 +125,7 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
         hang_timeout=options.supervision.hang_timeout,
         pushes_checkpoints=bool(options.supervision.push_checkpoints),
         profile=bool(options.run.profile),
-        plugin=command.plugin,
+        plugin=resolved.plugin,
         edit=resolved.edit,
         tasks=tasks,
     )
@@ -132,6 +136,11 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     announce_pushes(options.supervision, checkpoint_size(work))
     _prepare_folder(job, resolved)
     return begin_branch(job, resolved.checkpoint) if resolved.branching and resolved.checkpoint else job
+
+
+def _runs_own_python(resolved: ResolvedConfig) -> bool:
+    """Whether a plugin's code runs in the forward pass, or may change what that reads."""
+    return bool(resolved.plugin and {"edit_model", "on_step"} & set(resolved.plugin.unbound.defined()))
 
 
 def _prepare_folder(job: Job, resolved: ResolvedConfig) -> None:
@@ -207,9 +216,12 @@ def _settings(resolved: ResolvedConfig, intervals: Intervals, plan: Plan) -> Fla
     """The contents of config.yaml. Checkpoints hold them and get shared, so uploads and `--on-exit` are left out."""
     settings = sources_of(resolved.flags) | only(ModelOptions, vars(resolved.config))
     settings |= given(resolved.recipe) | vars(intervals)
+    del settings["recipe_version"]
     if "released" in resolved.flags:  # so that `as_begun` knows it again
         del settings["small_head_init"]
     settings |= {"plugin": resolved.flags["plugin"]} if "plugin" in resolved.flags else {}  # a resume never reads it
+    if resolved.plugin and resolved.plugin.args:
+        settings["plugin_args"] = resolved.plugin.args
     if tasks := resolved.flags.get("eval_tasks"):
         settings["eval_tasks"] = tasks
     machine = (*DEGREES, "fsdp", "micro_batch_size", "activation_checkpointing", "threads", "precision", "compile")

@@ -14,7 +14,7 @@ from argonne.console import log, warn
 from argonne.errors import ArgonneError, UserError
 from argonne.launch.launchers import Ranks, find_ranks
 from argonne.launch.monitor import Monitor, Outcome
-from argonne.launch.plugins import refuse_patched_classes
+from argonne.launch.plugins import refuse_patched_classes, with_given_args
 from argonne.launch.resolve import Command, resolve
 from argonne.launch.supervisor import supervise
 from argonne.planner.hardware import detect, parse_hardware
@@ -76,6 +76,9 @@ def launch(flags: Flags, finetune: bool, began: float | None = None, plugin: Plu
     if plugin:
         plugin.record()  # runs its code, so that a fault shows before the data is read
         flags["plugin"] = plugin.name
+        plugin = with_given_args(plugin, flags.get("plugin_args", ()))
+    elif flags.get("plugin_args"):
+        raise UserError("--plugin-args has no plugin to go to. Add --plugin FILE.")
     command = Command(group(options_class, flags), began or time.time(), plugin)
     run, device = command.options.run, command.options.machine.device or "auto"
     if run.dry_run:

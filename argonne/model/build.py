@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from argonne.errors import UserError
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, named_tensors, stock_name
+from argonne.model.edit import Edit, apply_edit, named_tensors, stock_name, tied_names, training_only_names
 from argonne.model.gpt import GPT, Block, Embedding, Head
 from argonne.model.lora import LoRALinear, initial_adapter_value
 from argonne.model.quantization import QuantizedLinear
 from argonne.model.token_rows import EmbeddingWithRows, LinearWithRows, TokenRows
-from argonne.model.tuning import ROWS, TIED, Tuning
+from argonne.model.tuning import ROWS, Tuning
 
 
 def seed_for(*keys: object) -> int:
@@ -77,12 +77,24 @@ def init_added_tensors(model: GPT, seed: int) -> None:
 
 
 def stored_tensors(model: GPT) -> dict[str, Tensor]:
-    """The parameters and persistent buffers. A tied head goes by the embedding's name, also on a stage without one."""
-    tensors = model.state_dict(keep_vars=True)
-    for head, embedding in TIED.items() if model.config.tie_embeddings else ():
-        if head in tensors and tensors.setdefault(embedding, tensors[head]) is tensors[head]:
-            del tensors[head]
-    return tensors
+    """The parameters and persistent buffers, each once. A tied head goes by the embedding's name, on any stage."""
+    tied = tied_names(model)
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(tensor, tied.get(name, name))
+    return {name: tensor for tensor, name in first_names.items()}
+
+
+def saved_tensors(model: GPT) -> dict[str, Tensor]:
+    """What a checkpoint holds of `stored_tensors`: all but a frozen `training_only` module's."""
+    _, unsaved = training_only_names(model)
+    return {name: tensor for name, tensor in stored_tensors(model).items() if name not in unsaved}
+
+
+def table_names(model: GPT) -> set[str]:
+    """The parameters whose rows are looked up, wherever in the model they lie."""
+    tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    return {f"{name}.weight" for name in tables}
 
 
 def build_model(config: ArgonneConfig, tuning: Tuning, seed: int, edit: Edit | None = None) -> GPT:
@@ -141,6 +153,7 @@ class Materializer:
                 layer.quantize()
 
     def _value(self, name: str, parameter: nn.Parameter) -> Tensor:
+        name = tied_names(self.model).get(name, name)
         name = name if name in self.weights else stock_name(self.model, name)
         if name in self.weights:
             value = self.weights[name].detach()

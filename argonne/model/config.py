@@ -67,6 +67,8 @@ class ArgonneConfig:
     n_experts: int = 0  # in each block, in place of its MLP. Each is `mlp_width` wide, by default 1/k of a dense MLP
     experts_per_token: int = _DERIVED  # k: 2, or 0 in a dense model
     norm_topk_prob: bool = _DERIVED  # scale a token's shares to a sum of 1, unless it has only one expert
+    window: int = 0  # the tokens that attention sees, counting the query's own; 0 is the whole context
+    full_attention_every: int = 0  # every so many layers, the last has no window; 0 is never
 
     def __post_init__(self) -> None:
         self._check_sizes("vocab_size", "block_size", "n_layer", "n_head", "n_embd")
@@ -89,6 +91,7 @@ class ArgonneConfig:
                 object.__setattr__(self, name, value)
         self._check_sizes("n_kv_head", "head_dim", "mlp_width")
         self._check_parts()
+        self._check_window()
 
     def _check_sizes(self, *names: str) -> None:
         for name in names:
@@ -124,6 +127,18 @@ class ArgonneConfig:
             raise UserError("a classic model has no QK-norm or rotary positions. Drop them, or use arch 'modern'.")
         if not self.classic and self.head_dim % 2:
             raise UserError(f"rotary positions need an even head size, not {self.head_dim}. Change n_embd or n_head.")
+
+    def _check_window(self) -> None:
+        self._check_sizes(*(name for name in ("window", "full_attention_every") if getattr(self, name)))
+        if self.full_attention_every and not self.window:
+            raise UserError(f"full_attention_every is {self.full_attention_every}, but there is no window. Set window.")
+        if self.window and self.classic:
+            raise UserError("a classic model has no sliding window. Drop it, or use arch 'modern'.")
+
+    def window_of(self, layer: int) -> int | None:
+        """A layer's sliding window, or None if it attends to the whole context."""
+        is_full = self.full_attention_every and (layer + 1) % self.full_attention_every == 0
+        return self.window if self.window and not is_full else None
 
     @property
     def classic(self) -> bool:

@@ -1,26 +1,64 @@
 """Running a plugin's `edit_model`, and refusing an edit that training would lose."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from argonne.errors import UserError
-from argonne.model.config import EMBEDDING, HEAD
-from argonne.model.gpt import GPT, Block
+from argonne.model.config import EMBEDDING
+from argonne.model.gpt import GPT, Block, LayerInputs
+from argonne.model.tuning import TIED
 
+M = TypeVar("M", bound=nn.Module)
 Edit = Callable[[GPT], object]
+
+
+def training_only(module: M) -> M:
+    """Mark a module that only the training loss needs, such as a teacher or an extra head, and return it.
+
+    It is not exported. If it is frozen it is not saved either, and it stays in evaluation mode.
+    """
+    vars(module).update(is_training_only=True, train=partial(_train_unless_frozen, module))
+    return module
+
+
+def _train_unless_frozen(module: nn.Module, mode: bool = True) -> nn.Module:
+    frozen = [not parameter.requires_grad for parameter in module.parameters()]
+    return type(module).train(module, mode and not (frozen and all(frozen)))
+
+
+def training_only_names(model: nn.Module) -> tuple[set[str], set[str]]:
+    """The names of the tensors that are not exported, and of those among them that are not saved."""
+    unexported, unsaved = set(), set()
+    for prefix, module in model.named_modules():
+        if "is_training_only" in vars(module):
+            tensors = named_tensors(module, prefix)
+            unexported |= set(tensors)
+            if not any(tensor.requires_grad for tensor in tensors.values()):
+                unsaved |= set(tensors)
+    return unexported, unsaved
 
 
 class _RefuseWritesToMeta(TorchFunctionMode):
     """A write to a tensor on the meta device does nothing, and says nothing."""
 
+    def __init__(self, model: GPT) -> None:
+        super().__init__()
+        self._storages = [parameter.untyped_storage() for parameter in model.parameters()]
+
+    def _is_stock(self, tensor: object) -> bool:
+        """Whether this is one of the model's parameters or a view of one, and not another model's that is loading."""
+        on_meta = isinstance(tensor, Tensor) and tensor.is_meta
+        return on_meta and any(storage is tensor.untyped_storage() for storage in self._storages)  # type: ignore[attr-defined]
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, target = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("tensor")
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
-        if (in_place or func == Tensor.data.__set__) and isinstance(target, Tensor) and target.is_meta:  # type: ignore[attr-defined]
+        if (in_place or func == Tensor.data.__set__) and self._is_stock(target):  # type: ignore[attr-defined]
             raise UserError(
                 "edit_model writes to a stock parameter, which has no storage yet. "
                 "To choose its first value, put a new nn.Parameter in its place."
@@ -31,7 +69,8 @@ class _RefuseWritesToMeta(TorchFunctionMode):
 def apply_edit(model: GPT, edit: Edit, seed: int) -> None:
     """Edit a model on the meta device. New modules are made on the CPU, from the same random numbers on every rank."""
     stock, own = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}, dict(vars(model))
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _RefuseWritesToMeta():
+    tied = model.embedding.tokens.weight if model.config.tie_embeddings else None
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _RefuseWritesToMeta(model):
         torch.default_generator.manual_seed(seed)
         returned = edit(model)
     if isinstance(returned, nn.Module) and returned is not model:
@@ -50,8 +89,41 @@ def apply_edit(model: GPT, edit: Edit, seed: int) -> None:
                 f"{name} was made from a stock parameter, which has no value yet. Make it from its shape, with "
                 "torch.ones or a module's constructor."
             )
+    if tied is not None:
+        vars(model)["tied_names"] = _find_tied(model, tied)
     _check_ownership(model)
     vars(model)["stock_names"] = {name: stock[id(p)][0] for name, p in model.named_parameters() if id(p) in stock}
+
+
+def _find_tied(model: GPT, tied: Tensor) -> dict[str, str]:
+    """The tied matrix may have moved into wrappers, or be a new one in the stock places."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    tied = parameters.get(EMBEDDING, tied)
+    names = [name for name, parameter in parameters.items() if parameter is tied]
+    if not {"embedding", "head"} <= {name.partition(".")[0] for name in names}:
+        raise UserError("after edit_model, the embedding and the head share no matrix. Add --no-tie-embeddings.")
+    return {name: EMBEDDING for name in names if name != EMBEDDING and not name.startswith("blocks.")}
+
+
+def tied_names(model: GPT) -> dict[str, str]:
+    """The other names of tied parameters, each with the one under which it is stored."""
+    return vars(model).get("tied_names", TIED if model.config.tie_embeddings else {})
+
+
+def same_code(function: object, plain: Callable[..., Any]) -> bool:
+    """Whether a method of the model still has just the code of `plain`, for which something faster stands in."""
+    codes = getattr(function, "__code__", None), plain.__code__
+    found, expected = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
+    return found == expected
+
+
+def is_plain_block(block: nn.Module) -> bool:
+    """Whether the block is its attention and then its MLP, and no more."""
+    return type(block) is Block and same_code(Block.forward, _plain_block)
+
+
+def _plain_block(self: Block, x: Tensor, inputs: LayerInputs) -> Tensor:
+    return self.mlp(self.attention(x, inputs))
 
 
 def is_edited(model: GPT) -> bool:
@@ -68,26 +140,28 @@ def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 
 def parts_of(model: GPT) -> list[tuple[str, nn.Module | None]]:
-    """The units that stages are made of. A block of the user's own class stands for its attention, with no MLP."""
-    parts: list[tuple[str, nn.Module | None]] = [("embedding", model.embedding)]
+    """The units that stages are made of. A block that does more than its halves stands for its attention."""
+    parts: list[tuple[str, Any]] = [("embedding", model.embedding)]
     for layer, block in enumerate(model.blocks):
-        if type(block) is Block:
+        if is_plain_block(block):
             parts += [(f"blocks.{layer}.attention", block.attention), (f"blocks.{layer}.mlp", block.mlp)]
         else:
             parts += [(f"blocks.{layer}", block), ("", None)]
     return [*parts, ("head", model.head)]
 
 
+def takes_inputs(model: GPT, index: int) -> bool:
+    """Whether this one of `parts_of` is the embedding or an attention, which get `inputs` too."""
+    return index == 0 or (index % 2 == 1 and index < 2 * model.config.n_layer)
+
+
 def _check_ownership(model: GPT) -> None:
     """Each tensor must lie in exactly one part, since any two parts may be on different ranks."""
-    tied, parameters = model.config.tie_embeddings, dict(model.named_parameters(remove_duplicate=False))
-    if tied and (EMBEDDING not in parameters or parameters[EMBEDDING] is not parameters.get(HEAD)):
-        raise UserError(f"edit_model moved or replaced {EMBEDDING} or {HEAD}, which are tied. Add --no-tie-embeddings.")
     owners: dict[int, str] = {}
     for prefix, part in parts_of(model):
         for name, tensor in named_tensors(part, prefix).items() if part is not None else ():
             shared = owners.setdefault(id(tensor), name) != name and isinstance(tensor, nn.Parameter)
-            if shared and not (tied and name == HEAD):
+            if shared and not (prefix == "head" and name in tied_names(model)):
                 raise UserError(
                     f"{owners[id(tensor)]} is also {name}, but two stages can't share it. Give each its own."
                 )

@@ -3,7 +3,7 @@
 This is the one forward pass, for training, evaluation and generation. Kernels and parallelism are applied from outside.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig, Yarn
 from argonne.model.experts import MoE
+from argonne.model.losses import own_loss
+from argonne.model.masks import dense_mask, is_causal
 from argonne.model.rope import rope_frequencies
 
 IGNORE = -100  # a target that is left out of the loss
@@ -37,21 +39,26 @@ class KVCache:
         return keys.narrow(2, 0, self.length + time), values.narrow(2, 0, self.length + time)
 
 
-class AttentionInputs(NamedTuple):
-    """What every attention layer needs beside the hidden states. It is computed once for each forward pass."""
+class LayerInputs(NamedTuple):
+    """All that a layer may read beside the hidden states. It is made once for each forward pass, on every stage."""
 
+    ids: Tensor  # [batch, time]
+    targets: Tensor | None  # [batch, time], already shifted; None in generation
     positions: Tensor  # [batch or 1, time]
     rope: tuple[Tensor, Tensor] | None  # cos and sin, each [batch or 1, time, 1, head_dim]
     mask: Tensor | None  # booleans [batch or 1, 1, time, keys], or None for plain causal attention
+    window_mask: Tensor | None  # the same, for a layer with a sliding window
     cache: KVCache | None
+    embeddings: Tensor | None = None  # the embedding's output, for the layers after it
 
 
-def is_visible(query: Tensor, key: Tensor, position: Tensor) -> Tensor:
+def is_visible(query: Tensor, key: Tensor, position: Tensor, window: int | None) -> Tensor:
     """The attention mask, for indices into a sequence: a query at position p sees itself and the p keys before it.
 
     So positions that restart from 0 keep packed documents apart, and hide the padding to the left of a prompt.
     """
-    return (key <= query) & (query - key <= position)
+    visible = (key <= query) & (query - key <= position)
+    return visible if window is None else visible & (query - key < window)
 
 
 def rope_tables(config: ArgonneConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,15 +78,19 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class RMSNorm(nn.RMSNorm):
     """Casts its weight to the input's dtype, which differs under mixed precision."""
 
+    rms_norm = staticmethod(F.rms_norm)  # a kernel takes its place, with its signature
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return self.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
     """Casts its weight and bias to the input's dtype, which differs under mixed precision."""
 
+    layer_norm = staticmethod(F.layer_norm)
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+        return self.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
 def make_norm(config: ArgonneConfig, width: int) -> nn.Module:
@@ -89,11 +100,12 @@ def make_norm(config: ArgonneConfig, width: int) -> nn.Module:
 class Attention(nn.Module):
     """Causal self-attention with grouped key and value heads. It includes its pre-norm and its residual connection."""
 
-    attend = staticmethod(F.scaled_dot_product_attention)  # an attention kernel takes its place, with its signature
+    attend = staticmethod(F.scaled_dot_product_attention)
 
     def __init__(self, config: ArgonneConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.head_dim = layer, config.head_dim
+        self.window = config.window_of(layer)
         self.grouped = config.n_kv_head != config.n_head
         self.attention_dropout = config.dropout if config.classic else 0.0
         bias = config.classic or config.qkv_bias
@@ -106,12 +118,13 @@ class Attention(nn.Module):
         self.output = nn.Linear(config.n_head * config.head_dim, config.n_embd, config.classic)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
-        h = self.norm(x)
-        batch, time, _ = h.shape
-        q = self.query(h).view(batch, time, -1, self.head_dim)  # [batch, time, heads, head_dim]
-        k = self.key(h).view(batch, time, -1, self.head_dim)
-        v = self.value(h).view(batch, time, -1, self.head_dim)
+    def project(self, h: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, each [batch, time, heads, head_dim]."""
+        shape = (*h.shape[:2], -1, self.head_dim)
+        return self.query(h).view(shape), self.key(h).view(shape), self.value(h).view(shape)
+
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        q, k, v = self.project(self.norm(x), inputs)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         if inputs.rope is not None:
@@ -120,8 +133,9 @@ class Attention(nn.Module):
         if inputs.cache is not None:
             k, v = inputs.cache.extend(self.layer, k, v)
         dropout = self.attention_dropout if self.training else 0.0
-        causal = inputs.mask is None and time > 1  # a single new token sees the whole cache
-        y = self.attend(q, k, v, inputs.mask, dropout, causal, enable_gqa=self.grouped)
+        mask = inputs.mask if self.window is None else inputs.window_mask
+        causal = mask is None and q.shape[2] > 1  # a single new token sees the whole cache
+        y = self.attend(q, k, v, mask, dropout, causal, enable_gqa=self.grouped)
         return x + self.dropout(self.output(y.transpose(1, 2).flatten(2)))
 
 
@@ -157,7 +171,7 @@ class Block(nn.Module):
         self.attention = Attention(config, layer)
         self.mlp = MoE(config, make_norm(config, config.n_embd), SwiGLU()) if config.n_experts else MLP(config)
 
-    def forward(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         return self.mlp(self.attention(x, inputs))
 
 
@@ -170,7 +184,7 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(config.block_size, config.n_embd) if config.classic else None
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, ids: Tensor, inputs: AttentionInputs) -> Tensor:
+    def forward(self, ids: Tensor, inputs: LayerInputs) -> Tensor:
         x = self.tokens(ids)  # [batch, time, n_embd]
         if self.positions is not None:
             x = x + self.positions(inputs.positions)
@@ -185,12 +199,17 @@ class Head(nn.Module):
         self.norm = make_norm(config, config.n_embd)
         self.output = nn.Linear(config.n_embd, config.vocab_size, bias=False)
 
+    def features(self, x: Tensor) -> Tensor:
+        """All that comes before the matmul. While `forward` does no more than this, that is fused with the loss."""
+        return self.norm(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.norm(x))  # [batch, time, vocab]
+        return self.output(self.features(x))  # [batch, time, vocab]
 
 
 class GPT(nn.Module):
     residual_dtype: torch.dtype | None = None  # of the hidden states between blocks; by default the embedding's
+    causal = True  # False says that a layer is meant to read later tokens
 
     def __init__(self, config: ArgonneConfig) -> None:
         super().__init__()
@@ -201,34 +220,60 @@ class GPT(nn.Module):
         if config.tie_embeddings:
             self.head.output.weight = self.embedding.tokens.weight
 
-    def attention_inputs(self, x: Tensor, positions: Tensor | None, cache: KVCache | None) -> AttentionInputs:
-        """The positions, rotary tables and mask for the tokens in `x`, which follow those in the cache."""
-        time, past = x.shape[1], cache.length if cache else 0
-        if past + time > self.config.block_size:
+    def layer_inputs(
+        self, ids: Tensor, targets: Tensor | None, positions: Tensor | None, cache: KVCache | None
+    ) -> LayerInputs:
+        """The inputs for [batch, time] ids, which follow those in the cache."""
+        time, past = ids.shape[1], cache.length if cache else 0
+        packed = positions is not None
+        if past + time > self.config.block_size and (self.config.classic or not packed):
             raise UserError(f"{past + time} tokens don't fit the model's context of {self.config.block_size}.")
-        keys = torch.arange(past + time, device=x.device)
-        needs_mask = positions is not None or (past > 0 and time > 1)
-        positions = keys[None, past:] if positions is None else positions.to(x.device)
-        mask = is_visible(keys[past:, None], keys, positions[..., None])[:, None] if needs_mask else None
+        if positions is None:
+            positions = torch.arange(past, past + time, device=ids.device)[None]
+        positions = positions.to(ids.device)
         rope = None if self.config.classic else rope_tables(self.config, positions)
-        return AttentionInputs(positions, rope, mask, cache)
+        mask = self.attention_mask(positions, packed, cache, None)
+        window_mask = self.attention_mask(positions, packed, cache, self.config.window) if self.config.window else mask
+        return LayerInputs(ids, targets, positions, rope, mask, window_mask, cache)
 
-    def hidden_states(self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """The last block's output for [batch, time] ids. A pipeline stage with no embedding takes hidden states."""
-        inputs = self.attention_inputs(x, positions, cache)
-        if self.embedding is not None:
-            x = self.embedding(x, inputs).to(dtype=self.residual_dtype)
+    def attention_mask(
+        self, positions: Tensor, packed: bool, cache: KVCache | None, window: int | None
+    ) -> Tensor | None:
+        """A layer's mask, or None where attention needs none. `packed` says that the positions may restart."""
+        time, past = positions.shape[1], cache.length if cache else 0
+        if not packed and (past == 0 or time == 1) and is_causal(is_visible, past + time, window, positions.device):
+            return None
+        queries = torch.arange(past, past + time, device=positions.device)
+        return dense_mask(is_visible, queries, past + time, positions, window)
+
+    def embed(self, inputs: LayerInputs) -> LayerInputs:
+        embeddings = self.embedding(inputs.ids, inputs)
+        return inputs._replace(embeddings=embeddings.to(dtype=self.residual_dtype))
+
+    def hidden_states(
+        self, ids: Tensor, targets: Tensor | None = None, positions: Tensor | None = None, cache: KVCache | None = None
+    ) -> tuple[Tensor, LayerInputs]:
+        """The last block's output for [batch, time] ids, and the inputs that the layers had."""
+        inputs = self.embed(self.layer_inputs(ids, targets, positions, cache))
+        x: Any = inputs.embeddings
         for block in self.blocks:
             x = block(x, inputs)  # [batch, time, n_embd]
-        return x
+        return x, inputs
 
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns the [batch, time, vocab] logits, and the mean loss over `targets`, which are already shifted."""
+        """Returns the [batch, time, vocab] logits, and the mean loss over `targets`, which are already shifted.
+
+        Training runs the parts without this method. To change the logits edit `Head`, and for a loss give it `loss`.
+        """
         idx = idx.to(next(self.embedding.parameters()).device)
-        logits = self.head(self.hidden_states(idx, positions))
+        targets = None if targets is None else targets.to(idx.device).reshape(idx.shape)
+        x, inputs = self.hidden_states(idx, targets, positions)
+        logits = self.head(x)
         if targets is None:
             return logits, None
+        if self.training and hasattr(self.head, "loss"):
+            return logits, own_loss(self.head, x, inputs, targets != IGNORE).sum() / (targets != IGNORE).sum()
         targets = targets.to(logits.device).flatten()
         return logits, F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORE)

@@ -1,4 +1,4 @@
-"""Auxiliary losses, which any layer can add.
+"""Auxiliary losses, which any layer can add, and a head's own loss.
 
 Under a pipeline such a loss can't travel to the last stage. So in training its gradient is injected where it arises,
 when the backward pass reaches the hidden states that `add_loss` returned.
@@ -43,16 +43,27 @@ def add_loss(x: Tensor, per_token_loss: Tensor, name: str) -> Tensor:
     weights = _pass.token_weights
     if weights is None:
         return x
-    if per_token_loss.shape != weights.shape:
-        raise UserError(
-            f"the added loss {name!r} has shape {list(per_token_loss.shape)}, but must have a value for each token: "
-            f"[batch, time], here {list(weights.shape)}."
-        )
+    _require_per_token(per_token_loss, weights, f"the added loss {name!r}")
     loss = (per_token_loss.float() * weights).sum()
     if _pass.collected is None:
         return torch.ops.argonne.add_loss(x, loss, name)
     _pass.collected.append(AddedLoss(name, loss, x := x.clone()))
     return x
+
+
+def own_loss(head: Any, x: Tensor, inputs: Any, labelled: Tensor) -> Tensor:
+    """The [batch, time] loss of a head that has a `loss` method, in fp32, and 0 where a token is not `labelled`."""
+    losses = head.loss(x, inputs)
+    _require_per_token(losses, labelled, "the head's loss")
+    return losses.float().where(labelled.to(losses.device), 0)
+
+
+def _require_per_token(loss: Tensor, tokens: Tensor, what: str) -> None:
+    if loss.shape != tokens.shape:
+        raise UserError(
+            f"{what} has shape {list(loss.shape)}, but must have a value for each token: "
+            f"[batch, time], here {list(tokens.shape)}."
+        )
 
 
 def token_weights() -> Tensor | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from argonne.model.gpt import Attention, AttentionInputs
+from argonne.model.gpt import Attention, LayerInputs
 from argonne.parallel.mesh import Mesh, rank_in
 from argonne.parallel.sharding import all_to_all
 
@@ -22,7 +22,7 @@ def apply_cp(stage: nn.Module, mesh: Mesh) -> None:
             vars(attention)["attend"] = partial(_attend_to_whole_sequences, mesh, attention.attend)
 
 
-def chunk_of(inputs: AttentionInputs, mesh: Mesh) -> AttentionInputs:
+def chunk_of(inputs: LayerInputs, mesh: Mesh) -> LayerInputs:
     """The positions of this rank's hidden states, and the rotary tables for its queries, which `tp` has gathered."""
     positions = inputs.positions.chunk(mesh.cp * mesh.tp, dim=1)[rank_in(mesh.sequence_group)]
     rope: Any = inputs.rope and tuple(table.chunk(mesh.cp, dim=1)[mesh.cp_rank] for table in inputs.rope)

@@ -17,7 +17,9 @@ from argonne.kernels.fused_linear import FusedLinear, Task, run_or_defer
 from argonne.model import losses
 from argonne.model.build import Materializer, stored_tensors
 from argonne.model.config import EMBEDDING
+from argonne.model.edit import training_only_names
 from argonne.model.gpt import GPT, KVCache
+from argonne.parallel.boundaries import Boundaries, keeping_buffers
 from argonne.parallel.devices import Timeline, compute_dtype, manual_seed, oom_message, release_memory, to_device
 from argonne.parallel.gradients import Gradients
 from argonne.parallel.graphs import GraphedStage
@@ -42,8 +44,8 @@ class Engine:
     ) -> None:
         """`model` is on the meta device. Its parameters take their values from `weights`, or else from `seed`.
 
-        `is_unsplit` says whether the optimizer needs a parameter whole on one rank. A plugin may read any weight, so
-        with one the replicas keep all their fp32 weights up to date.
+        `is_unsplit` says whether the optimizer needs a parameter whole on one rank. A plugin may read any weight in
+        full precision, so with one the replicas exchange them in fp32, and not in the compute dtype.
         """
         self.config, self.plan, self.mesh = model.config, plan, mesh
         self.timeline = Timeline(mesh.device)
@@ -52,6 +54,7 @@ class Engine:
         self.stages = parallelize(
             model, plan, mesh, Materializer(model, weights, seed, mesh.device, frozen_dtype=frozen_dtype)
         )
+        self._boundaries = Boundaries(self.stages, len(plan.stages), mesh)
         self.tensors = {name: t for stage in self.stages.values() for name, t in stored_tensors(stage).items()}
         self.parameters = {
             name: t for name, t in self.tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad
@@ -79,6 +82,8 @@ class Engine:
         """
         plan = self.plan
         chunks = list(self._shard_batch(batch, plan.micro_batches * plan.micro_batch_size))
+        ids, _, *positions = (tensor[: plan.micro_batch_size] for tensor in chunks[0])
+        self._boundaries.prepare(ids, *positions)
         self._schedule = self._schedule or self._build_schedule(*chunks[0])
         self.timeline.begin()
         manual_seed(self.mesh.device, seed)
@@ -122,10 +127,11 @@ class Engine:
     def untrained_tensors(self) -> dict[str, Tensor]:
         """This rank's share of saving the buffers and the frozen parameters. Buffers are the first replica's."""
         copy = EMBEDDING if self.config.tie_embeddings and 0 not in self.stages else None
+        unsaved = {name for stage in self.stages.values() for name in training_only_names(stage)[1]}
         return {
             name + self.placements[name].suffix: to_local(tensor).contiguous()
             for name, tensor in self.tensors.items()
-            if name not in self.parameters and name != copy
+            if name not in self.parameters and name != copy and name not in unsaved
             if rank_in(self.placements[name].replicas) == 0 or hasattr(tensor, "to_local")
         }
 
@@ -154,7 +160,7 @@ class Engine:
     def next_logits(self, ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         """The last position's logits, broadcast to every rank so that all of them sample the same token."""
         with self._inference(generating=True):
-            logits = self._pipeline_forward(ids, None, positions, cache)
+            logits = self._pipeline_forward(ids, None, positions, cache=cache)
         if logits is None:
             logits = torch.empty(len(ids), self.config.vocab_size, device=self.mesh.device)
         if self.mesh.world_group is not None:
@@ -218,15 +224,12 @@ class Engine:
     def _build_schedule(self, ids: Tensor, *labels: Tensor) -> Callable[..., list[Tensor]]:
         modules: Mapping[int, nn.Module] = self.stages
         if self.plan.cuda_graphs:
-            buffers = {buffer: buffer.clone() for stage in self.stages.values() for buffer in stage.buffers()}
             try:
                 modules = {index: self._capture(index, ids, *labels) for index in self.stages}
             except RuntimeError as error:
                 if oom_message(error):
                     raise
                 self._graph_error = str(error).strip().partition("\n")[0]
-            for buffer, value in buffers.items():  # the trial passes must leave no trace in running statistics
-                buffer.copy_(value)
             release_memory()
         if self.plan.pp == 1:
             return partial(_run_single_stage, modules[0], self.timeline)
@@ -236,28 +239,29 @@ class Engine:
 
     def _capture(self, index: int, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> GraphedStage:
         stage, plan, size = self.stages[index], self.plan, self.plan.micro_batch_size
-        x = ids[:size]
-        if stage.embedding is None:
-            x = torch.randn(
-                *x.shape, self.config.n_embd, dtype=stage.residual_dtype, device=x.device, requires_grad=True
-            )
-        examples = x, targets[:size], None if positions is None else positions[:size]
+        x = stage.new_message(stage.received, ids.device).normal_().requires_grad_() if stage.received else ids[:size]
+        examples = x, ids[:size], targets[:size], None if positions is None else positions[:size]
         self.gradients.zero(micro_batches=0)
         slots = max_in_flight(plan.schedule, plan.pp, index, plan.micro_batches)
         on_block_done = self.gradients.on_block_done if self._overlaps else None
-        return GraphedStage(stage, examples, self.gradients.flat, slots, plan.schedule == "zero-bubble", on_block_done)
+        splits_wgrads = plan.schedule == "zero-bubble"
+        with keeping_buffers(stage):
+            return GraphedStage(stage, examples, self.gradients.flat, slots, splits_wgrads, on_block_done)
 
-    def _pipeline_forward(self, ids: Tensor, *arguments: Tensor | KVCache | None, **keywords: bool) -> Tensor | None:
+    def _pipeline_forward(
+        self, ids: Tensor, targets: Tensor | None, positions: Tensor | None = None, **keywords: KVCache | bool
+    ) -> Tensor | None:
         """A forward pass by plain sends, which take any shape. Only the last stage's rank gets the result."""
+        self._boundaries.prepare(ids, positions)
         for index, stage in self.stages.items():
             x = ids
-            if stage.embedding is None:
-                x = torch.empty(*ids.shape, self.config.n_embd, dtype=stage.residual_dtype, device=self.mesh.device)
+            if stage.received:
+                x = stage.new_message(stage.received, self.mesh.device)
                 dist.recv(x, self.mesh.rank_of_stage(index - 1), self.mesh.pp_group)
-            x = stage(x, *arguments, **keywords)
+            x = stage(x, ids, targets, positions, **keywords)
             if stage.head is not None:
                 return x
-            dist.send(x.contiguous(), self.mesh.rank_of_stage(index + 1), self.mesh.pp_group)
+            dist.send(x, self.mesh.rank_of_stage(index + 1), self.mesh.pp_group)
         return None
 
     @contextmanager
@@ -272,14 +276,13 @@ class Engine:
             self.mesh.generating = False
             for stage in self.stages.values():
                 stage.train()
-            for _, module in self.named_modules() if self.plan.fsdp else ():
-                if reshard := getattr(module, "reshard", None):  # or the next step would use these gathered weights
-                    reshard()
+                if self.plan.fsdp:
+                    stage.reshard_all()
 
 
-def _run_single_stage(stage: nn.Module, timeline: Timeline, *tensors: Tensor) -> list[Tensor]:
+def _run_single_stage(stage: nn.Module, timeline: Timeline, ids: Tensor, *labels: Tensor) -> list[Tensor]:
     with timeline.busy("forward", 0):
-        loss = stage(*tensors)
+        loss = stage(ids, ids, *labels)
     with timeline.busy("backward", 0):
         loss.backward()
     return [loss]

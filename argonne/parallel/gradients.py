@@ -132,15 +132,24 @@ class Gradients:
         return torch.nn.utils.get_total_norm([self.shards[name].grad for name in self.owned]).square()
 
     def broadcast_weights(self, casts: Mapping[str, Tensor]) -> None:
-        """Send each updated shard to the other replicas: into its compute-dtype weight in `casts`, if it has one."""
+        """Send each updated shard to the other replicas: in the dtype of its copy in `casts`, if it has one."""
         for bucket in (bucket for bucket in self._buckets if bucket.replicas):
             targets = [casts[name][s.rows] if name in casts else s.weight for name, s in bucket.shards.items()]
             as_bytes = [target.view(-1).view(torch.uint8) for target in targets]
             sizes, own = [len(part) for part in as_bytes], bucket.owner == rank_in(bucket.replicas)
             message = torch.cat(as_bytes) if own else as_bytes[0].new_empty(sum(sizes))
             dist.broadcast(message, group=bucket.replicas, group_src=bucket.owner)
-            if not own:
-                torch._foreach_copy_(as_bytes, message.split(sizes))
+            if own:
+                continue
+            torch._foreach_copy_(as_bytes, message.split(sizes))
+            for name in bucket.shards.keys() & casts.keys():  # a layer may read the fp32 weight too
+                shard = bucket.shards[name]
+                shard.weight.copy_(casts[name][shard.rows])
+
+    def broadcast(self) -> None:
+        """Give every replica the reduced gradients, which otherwise only their owners have."""
+        for bucket in (bucket for bucket in self._buckets if bucket.replicas):
+            dist.broadcast(self.flat[bucket.start : bucket.stop], group=bucket.replicas, group_src=bucket.owner)
 
     def _reduce_down_to(self, layer: int) -> None:
         while self._waiting and self._waiting[0].layer >= layer:

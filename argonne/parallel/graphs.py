@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from argonne.kernels import cuda_graph
 from argonne.kernels.fused_linear import deferred_wgrads, run_or_defer
 from argonne.parallel.devices import manual_seed, release_memory
-from argonne.parallel.parallelize import Stage
+from argonne.parallel.stage import Stage
 
-Inputs = Sequence[Tensor | None]  # a stage's: ids or hidden states, targets, and positions
+Inputs = Sequence[Tensor | None]  # a stage's: its message, ids, targets and positions
 
 _TOLERANCE = 0.02  # between a replay and an ordinary pass, whose kernels may add in another order
 
@@ -23,7 +23,7 @@ _TOLERANCE = 0.02  # between a replay and an ordinary pass, whose kernels may ad
 class _Segment:
     """The backward pass from one cut to the next. Gradient reductions are launched between segments."""
 
-    layer: int | None  # the block down to whose input it runs; None for the last segment
+    layer: int | None  # the block down to whose input it runs; None once it is past the blocks
     backward: Any
     wgrads: Any = None  # the graph of its weight gradients, where a zero-bubble schedule runs them later
 
@@ -33,18 +33,22 @@ class _Slot:
 
     def __init__(self, stage: Stage, examples: Inputs, split_wgrads: bool, segmented: bool) -> None:
         self.inputs = [None if x is None else torch.zeros_like(x, requires_grad=x.requires_grad) for x in examples]
-        cuts: list[tuple[int, Tensor, Tensor]] = []
+        cuts: list[tuple[int | None, Tensor, Tensor]] = []
 
-        def cut(layer: int, block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            x, *rest = arguments
+        def cut(layer: int | None, x: Tensor) -> Tensor:
             if not x.requires_grad:
-                return None
+                return x
             cuts.append((layer, x, x.detach().requires_grad_()))
-            return cuts[-1][2], *rest
+            return cuts[-1][2]
+
+        def cut_block(layer: int, block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+            return cut(layer, arguments[0]), *arguments[1:]
 
         with ExitStack() as hooks:
             for layer, block in stage.blocks.named_children() if segmented else ():
-                hooks.enter_context(block.register_forward_pre_hook(partial(cut, int(layer)), prepend=True))
+                hooks.enter_context(block.register_forward_pre_hook(partial(cut_block, int(layer)), prepend=True))
+            if segmented and stage.embedding is not None:  # any segment may add to its output's gradient
+                hooks.enter_context(stage.embedding.register_forward_hook(lambda _, ids, x: cut(None, x)))
             with cuda_graph.capture() as self.forward:
                 y = stage(*self.inputs)
         self.output, self.d_output = y.detach(), torch.zeros_like(y)
@@ -130,8 +134,8 @@ class GraphedStage(nn.Module):
         if not all(error <= _TOLERANCE * norm for error, norm in errors):
             raise RuntimeError("a replay's results differ from an ordinary pass's")
 
-    def forward(self, x: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
-        return _Replay.apply(self, self.anchor, x, targets, positions)
+    def forward(self, x: Tensor, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        return _Replay.apply(self, self.anchor, x, ids, targets, positions)
 
 
 def _forward_backward(stage: nn.Module, examples: Inputs, split_wgrads: bool = False) -> list[Tensor]:

@@ -1,8 +1,6 @@
-"""Trial passes through an edited model, before any worker starts: what each part costs, and whether it is causal."""
+"""What each part of an edited model costs, from a pass on the meta device before any worker starts."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from argonne.errors import UserError
-from argonne.kernels import is_hooked
 from argonne.model.build import on_meta_device
-from argonne.model.edit import parts_of
+from argonne.model.edit import parts_of, takes_inputs
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
 from argonne.planner.cost_model import EditedModel, EditedPart
@@ -24,6 +21,7 @@ from argonne.plugin import describe_error
 class _Counts(NamedTuple):
     flops: float  # of the forward pass
     saved: float  # bytes kept for the backward pass
+    shape: torch.Size  # of its output
 
 
 class _FusedKernels(TorchFunctionMode):
@@ -47,68 +45,43 @@ def measure_edit(model: GPT, block_size: int) -> EditedModel:
     with on_meta_device():
         stock = [part for _, part in parts_of(GPT(model.config))]
     parts, known, blocker = [], dict[type, _Counts](), None
+    shape = embedded = usual = torch.Size([1, block_size, model.config.n_embd])
     for index, ((prefix, part), plain) in enumerate(zip(parts_of(model.to("meta")), stock, strict=True)):
         parameters = dict(part.named_parameters(prefix)) if part is not None else {}
         shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
-        before = known[type(plain)] = known.get(type(plain)) or _count(model, plain, index, block_size)
+        before = known[type(plain)] = known.get(type(plain)) or _count(model, plain, index, usual, usual, block_size)
         try:
-            after = _count(model, part, index, block_size)
+            after = _count(model, part, index, shape, embedded, block_size)
         except UserError:
             raise
         except Exception as error:  # it reads a tensor's value, or has a fault that the first step will report
             if isinstance(error, TypeError | AttributeError | NameError) and "meta" not in str(error).lower():
-                call = f"{prefix}{'(x, inputs)' if _takes_inputs(model, index) else '(x)'}"
+                call = f"{prefix}{'(x, inputs)' if takes_inputs(model, index) else '(x)'}"
                 raise UserError(f"{call} failed: {describe_error(error)}") from error
             blocker = blocker or f"{prefix} can't run without reading the device: {describe_error(error)}"
             size = sum(parameter.numel() for parameter in parameters.values() if parameter.ndim > 1)
             assert plain is not None
             extra = size - sum(parameter.numel() for parameter in plain.parameters() if parameter.ndim > 1)
-            after = before._replace(flops=before.flops + 2 * block_size * extra)
+            after = _Counts(before.flops + 2 * block_size * extra, before.saved, shape)
+        shape, embedded = after.shape, embedded if index else after.shape
         frozen = tuple(name for name, parameter in parameters.items() if not parameter.requires_grad)
         extra_flops, saved = (after.flops - before.flops) / block_size, after.saved / max(before.saved, 1)
         parts.append(EditedPart(shapes, frozen, extra_flops, saved if index else 1.0))
     return EditedModel(tuple(parts), blocker)
 
 
-def first_noncausal_part(model: GPT) -> str | None:
-    """The first edited part whose output has a gradient with respect to later positions, on random weights."""
-
-    def structure(part: nn.Module) -> object:
-        return [(type(module), set(vars(module)), is_hooked(module)) for module in part.modules()]
-
-    with on_meta_device():
-        tried = [structure(part) for _, part in parts_of(GPT(model.config)) if part is not None]
-    time, generator = min(16, model.config.block_size), torch.Generator().manual_seed(0)
-
-    def noise(shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=generator) / math.prod(shape[1:]) ** 0.5
-
-    for index, (prefix, part) in enumerate(parts_of(model)):
-        if index == 0 or part is None or structure(part) in tried:
-            continue
-        tried.append(structure(part))
-        x = torch.randn(1, time, model.config.n_embd, generator=generator, requires_grad=True)
-        arguments = (x, model.attention_inputs(x, None, None)) if _takes_inputs(model, index) else (x,)
-        with suppress(Exception), torch.random.fork_rng(devices=[]):  # it may need a GPU, or the whole context
-            weights = {name: noise(parameter.shape) for name, parameter in part.named_parameters()}
-            y = torch.func.functional_call(part, weights, arguments)[:, : time // 2]
-            (dx,) = torch.autograd.grad(y, x, noise(y.shape))
-            if dx[:, time // 2 :].norm() > 1e-4 * dx.norm():
-                return prefix
-    return None
-
-
-def _takes_inputs(model: GPT, index: int) -> bool:
-    """Whether this part is the embedding or an attention."""
-    return index == 0 or (index % 2 == 1 and index < 2 * model.config.n_layer)
-
-
-def _count(model: GPT, part: nn.Module | None, index: int, block_size: int) -> _Counts:
+def _count(
+    model: GPT, part: nn.Module | None, index: int, shape: torch.Size, embedded: torch.Size, block_size: int
+) -> _Counts:
+    """`shape` is that of the part's hidden states, and `embedded` that of the embedding's output."""
     if part is None:
-        return _Counts(0, 0)
-    x = torch.empty(1, block_size, model.config.n_embd, device="meta", requires_grad=True)
-    ids, added = torch.empty(1, block_size, dtype=torch.long, device="meta"), list[AddedLoss]()
-    arguments = [x if index else ids, *([model.attention_inputs(x, None, None)] if _takes_inputs(model, index) else [])]
+        return _Counts(0, 0, shape)
+    x, embeddings = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, embedded))
+    ids = torch.empty(1, block_size, dtype=torch.long, device="meta")
+    inputs = model.layer_inputs(ids, ids, None, None)._replace(embeddings=embeddings if index else None)
+    own_loss: Any = getattr(part, "loss", None) if part is model.head else None
+    arguments = [x if index else ids, *([inputs] if takes_inputs(model, index) or own_loss else [])]
+    added: list[AddedLoss] = []
     saved: dict[int, int] = {}
 
     def pack(tensor: Tensor) -> Tensor:
@@ -122,7 +95,7 @@ def _count(model: GPT, part: nn.Module | None, index: int, block_size: int) -> _
         torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         adding_losses(torch.empty(ids.shape, device="meta"), added),
     ):
-        y = part(*arguments)
+        y = (own_loss or part)(*arguments)
     for loss in added:
         states = loss.hidden_states
         if (
@@ -130,4 +103,4 @@ def _count(model: GPT, part: nn.Module | None, index: int, block_size: int) -> _
             and torch.autograd.grad(y.sum(), states, retain_graph=True, allow_unused=True)[0] is None
         ):
             raise UserError(f"the added loss {loss.name!r} would get no gradient. Go on with what add_loss returns.")
-    return _Counts(counter.get_total_flops() + attention.flops, sum(saved.values()) + attention.saved)
+    return _Counts(counter.get_total_flops() + attention.flops, sum(saved.values()) + attention.saved, y.shape)

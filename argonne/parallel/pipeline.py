@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 from argonne.kernels.fused_linear import Task, deferred_wgrads
 from argonne.parallel.devices import Timeline
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.parallelize import Stage
+from argonne.parallel.stage import Stage
 from argonne.planner.plan import Plan
 
 _SCHEDULES: dict[str, Any] = {
@@ -76,11 +76,10 @@ def build_schedule(
     for index, stage in stages.items():
         # Given the shapes, torch makes no trial run to infer them.
         ids = torch.empty(plan.micro_batch_size, block_size, dtype=torch.long, device="meta")
-        hidden = torch.empty(
-            *ids.shape, stage.config.n_embd, dtype=stage.residual_dtype, device="meta", requires_grad=True
-        )
-        loss = torch.empty((), device="meta", requires_grad=True)
-        shapes = hidden if stage.embedding is None else ids, hidden if stage.head is None else loss
+        loss = torch.empty((), device="meta")
+        received = stage.new_message(stage.received, "meta").requires_grad_() if stage.received else ids
+        sent = stage.new_message(stage.sent, "meta") if stage.sent else loss
+        shapes = received, sent.requires_grad_()
         wrapped.append(
             stage_class(timeline, modules[index], index, len(plan.stages), mesh.device, *shapes, group=mesh.pp_group)
         )
@@ -90,8 +89,8 @@ def build_schedule(
 
     def run(inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> list[Tensor]:
         losses: list[Tensor] = []
-        # The targets go in as a keyword, so that the last stage can fuse the head with the loss.
-        keywords = {"targets": targets} | ({} if positions is None else {"positions": positions})
+        # Keywords reach every stage, and the last can fuse the head with the loss.
+        keywords = {"ids": inputs, "targets": targets} | ({} if positions is None else {"positions": positions})
         arguments = [inputs] if 0 in stages else []
         schedule.step(*arguments, target=targets, losses=losses, return_outputs=False, **keywords)
         return losses

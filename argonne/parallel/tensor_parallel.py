@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from argonne.kernels.cross_entropy import fused_head_loss, head_logprobs
+from argonne.kernels.cross_entropy import fused_head_loss, linear_logprobs
 from argonne.model.config import chunk_rows
 from argonne.model.gpt import MLP, Attention
 from argonne.model.lora import LoRALinear
@@ -123,11 +123,12 @@ def _attend_with_own_heads(
 
 
 def _head_loss(mesh: Mesh, head: Any, x: Tensor, targets: Tensor, **options: Any) -> Tensor:
-    return fused_head_loss(head.output, _gather(head.norm(x), mesh), _gather(targets, mesh), **options)
+    return fused_head_loss(head.output, _gather(head.features(x), mesh), _gather(targets, mesh), **options)
 
 
-def _head_logprobs(mesh: Mesh, head: nn.Module, x: Tensor, targets: Tensor, vocab: int) -> Tensor:
-    return head_logprobs(head, _gather(x, mesh), _gather(targets, mesh), vocab).chunk(mesh.tp, dim=1)[mesh.tp_rank]
+def _head_logprobs(mesh: Mesh, head: Any, x: Tensor, targets: Tensor, vocab: int) -> Tensor:
+    whole = linear_logprobs(head.output, _gather(head.features(x), mesh), _gather(targets, mesh), vocab)
+    return whole.chunk(mesh.tp, dim=1)[mesh.tp_rank]
 
 
 def _softmax(

@@ -38,6 +38,8 @@ def summarize(runs: Sequence[Run]) -> dict[str, list[str]]:
             else NOT_SET
             for run in runs
         ]
+    if not all(run.causal for run in runs):
+        columns["Causal"] = ["yes" if run.causal else "not causal" for run in runs]
     return columns
 
 
@@ -58,10 +60,13 @@ def compare_settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[st
 
 
 def ranked(runs: Sequence[Run]) -> list[tuple[int | None, Run]]:
-    """Best first, by the latest validation. Equal runs share a rank, and one with no finite result has none."""
+    """Best first, by the latest validation. Equal runs share a rank.
+
+    One with no finite result has none, and nor has one whose model reads later tokens.
+    """
     validated = [run for run in runs if run.curves["val_loss"].last is not None]
     key = "val_bpb" if all(run.curves["val_bpb"].last is not None for run in validated) else "val_loss"
-    values = [run.curves[key].last for run in runs]
+    values = [run.curves[key].last if run.causal else None for run in runs]
     known = sorted(value for value in values if value is not None)
     ranks = [None if value is None else known.index(value) + 1 for value in values]
     return sorted(zip(ranks, runs, strict=True), key=lambda pair: pair[0] or math.inf)
@@ -96,6 +101,7 @@ def ranking_json(runs: Sequence[Run]) -> str:
         {"rank": rank, "name": run.name, "folder": str(run.folder), "status": run.status, "step": run.step}
         | {key: _whole(_result(run, key)) for key, _ in _SUMMARY.values()}
         | {"tasks": {name: {key: _whole(it.last) for key, it in task.items()} for name, task in run.tasks.items()}}
+        | ({} if run.causal else {"causal": False})
         | {"differences": {key: run.settings.get(key) for key in differing}, "settings": run.settings}
         for rank, run in ranked(runs)
     ]

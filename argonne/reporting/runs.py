@@ -78,6 +78,7 @@ class Run:
     samples: list[Sample] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     timeline: Timeline | None = None
+    causal: bool = True  # else its scores can't be compared with any other run's
     finished_step: int | None = None
     problems: list[str] = field(default_factory=list)  # what could not be read
 
@@ -184,6 +185,7 @@ def _by_name(value: Any) -> list[tuple[str, dict[str, Any]]]:
 def _read_logs(run: Run) -> None:
     for entry in _log_entries(run, "metrics.jsonl"):
         step, sources, tasks = entry.pop("step"), entry.pop("sources", None), entry.pop("tasks", None)
+        run.causal &= entry.pop("causal", True) is not False
         for key, value in entry.items():
             run.curves[key].add(step, _number(value))
         for name, source in _by_name(sources):

@@ -66,6 +66,8 @@ def group(cls: type[T], flags: Mapping[str, Any]) -> T:
 def from_mapping(cls: type, values: Mapping[Any, Any]) -> Flags:
     flags = {str(name).replace("-", "_"): value for name, value in values.items()}
     reject_unknown(flags, names(cls))
+    if isinstance(args := flags.get("plugin_args"), Mapping):
+        flags["plugin_args"] = [f"{key}={value}" for key, value in args.items()]
     if isinstance(flags.get("time_limit"), int | float):  # seconds
         flags["time_limit"] = str(flags["time_limit"])
     return given(group(cls, flags))

@@ -40,6 +40,10 @@ class ModelOptions:
     """How many of them each token goes to. Default: 2."""
     block_size: Given[int] = None
     """Tokens in a sequence."""
+    window: Given[int] = None
+    """Sliding-window attention: each token sees this many, counting itself. 0 is the whole context."""
+    full_attention_every: Given[int] = None
+    """With --window, every so many layers attend to the whole context: 4 gives three windows to each full layer."""
     dropout: Given[float] = None
     """The dropout probability."""
     tie_embeddings: Given[bool] = None
@@ -196,6 +200,8 @@ class RunOptions:
     """Use YaRN for a --block-size beyond the starting model's context. On by default in a branch."""
     plugin: Annotated[Given[str], arg(metavar="FILE")] = None
     """A Python file that defines edit_model, make_optimizer or on_step."""
+    plugin_args: Annotated[Given[tuple[str, ...]], arg(metavar="KEY=VALUE...")] = None
+    """Keywords for the plugin's functions. They are stored with the run."""
     revision: Given[str] = None
     """The branch, tag or commit of a starting model on the Hub."""
     dry_run: Given[bool] = None

@@ -13,6 +13,7 @@ from argonne.checkpoint.save import AsyncSaver
 from argonne.console import log, warn
 from argonne.interop.hf_export import write_folder
 from argonne.interop.peft import write_adapter
+from argonne.model.noise import has_stock_source
 from argonne.ownership import hold
 from argonne.parallel.control import ControlGroup
 from argonne.training.heartbeat import SupervisorPipe
@@ -101,6 +102,8 @@ class Checkpointer:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
         elif changed := sorted(set(model.weights) ^ set(job.config.parameter_shapes())):
             warn(f"final/ is not written: this model and its Hugging Face equivalent differ in {changed[0]}.")
+        elif not has_stock_source(job.config):
+            warn("final/ is not written: the code under argonne/model/ is edited, and has no Hugging Face equivalent.")
         else:
             write_folder(model, self._out / "final", facts=card_facts(checkpoint))
         prune_checkpoints(job)

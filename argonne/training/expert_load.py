@@ -13,7 +13,7 @@ class ExpertLoad:
     def __init__(self, named_modules: Iterable[tuple[str, nn.Module]], mesh: Mesh) -> None:
         self._mesh, self._counts = mesh, {}
         for name, module in named_modules:
-            if isinstance(module, MoE):
+            if isinstance(module, MoE) and name.startswith("blocks."):  # not a teacher's, in the head
                 module.counts = torch.zeros(module.n_experts, device=mesh.device)
                 self._counts[int(name.split(".")[1])] = module.counts
 

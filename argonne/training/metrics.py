@@ -15,7 +15,7 @@ from argonne.training.run_dir import append_log, rewind_logs, write_plan
 
 _RESERVED = {"step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s"}
 _RESERVED |= {"tflops", "mfu", "loss_scale", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks"}
-_RESERVED |= {"expert_load"}
+_RESERVED |= {"expert_load", "causal"}
 
 
 class StepResult(NamedTuple):

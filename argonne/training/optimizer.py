@@ -1,7 +1,7 @@
 """AdamW, and Muon for the blocks' matrices. State is keyed by parameter name, so any layout can resume any other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -19,24 +19,27 @@ from argonne.planner.plan import Plan
 from argonne.training.recipe import Recipe
 
 
-def uses_muon(recipe: Recipe, name: str, parameter: nn.Parameter) -> bool:
+def uses_muon(recipe: Recipe, name: str, parameter: nn.Parameter, tables: Collection[str] = ()) -> bool:
     matrices = (parameter.ndim == 2 and ".mlp.router." not in name) or (parameter.ndim == 3 and ".experts." in name)
-    return recipe.optimizer == "muon" and name.startswith("blocks.") and matrices
+    hidden = name.startswith("blocks.") and not recipe.is_embedding(name, tables)
+    return recipe.optimizer == "muon" and hidden and matrices
 
 
 class Optimizer:
     """Updates this rank's shards of the parameters, and holds state for those alone."""
 
-    def __init__(self, shards: dict[str, Shard], recipe: Recipe, mesh: Mesh, plan: Plan) -> None:
-        """All the state is allocated here, so that an OOM shows at start-up."""
+    def __init__(
+        self, shards: dict[str, Shard], recipe: Recipe, mesh: Mesh, plan: Plan, tables: Collection[str] = ()
+    ) -> None:
+        """All the state is allocated here, so that an OOM shows at start-up. `tables` names the `nn.Embedding`s."""
         self._shards, self._recipe, self._mesh = shards, recipe, mesh
         self._muon_dtype = torch.bfloat16 if plan.precision in ("bf16", "fp8") else torch.float32
         self._adamw_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # by weight decay, and share of lr
         self._muon_groups: dict[tuple[torch.Size, Placement], list[str]] = defaultdict(list)
         self.state: dict[str, dict[str, Tensor]] = {}
         for name, shard in shards.items():
-            parameter, muon = shard.parameter, uses_muon(recipe, name, shard.parameter)
-            group = parameter.ndim > 1, recipe.lr_scale(name)
+            parameter, muon = shard.parameter, uses_muon(recipe, name, shard.parameter, tables)
+            group = parameter.ndim > 1, recipe.lr_scale(name, tables)
             (self._muon_groups[parameter.shape, shard.placement] if muon else self._adamw_groups[group]).append(name)
             keys = ["momentum"] if muon else ["exp_avg", "exp_avg_sq"]
             self.state[name] = {key: torch.zeros_like(shard.weight) for key in keys}
@@ -125,7 +128,7 @@ class Optimizer:
         for name, shard in zip(names, shards, strict=True):
             grad = shard.grad.div_(self._grad_scale)
             momentum = self.state[name]["momentum"].lerp_(grad, 1 - beta)
-            direction = grad.lerp_(momentum, beta)  # Nesterov momentum
+            direction = grad.lerp(momentum, beta)  # Nesterov momentum. `on_step` may still read the gradient
             directions.append(shard.placement.gather(full_tensor(direction, shard.parameter)) if holders else direction)
         function, stack = partial(orthogonalize, dtype=self._muon_dtype), torch.stack(directions)
         updates = map_over(holders, function, stack.flatten(0, -3), self._muon_dtype).reshape(stack.shape)

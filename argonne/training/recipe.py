@@ -1,11 +1,14 @@
 """A run's optimization hyperparameters, named as its flags are, the lr schedule, and the rules for their defaults."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 OptimizerName = Literal["adamw", "muon"]
 LrSchedule = Literal["cosine", "linear", "constant", "wsd"]
+
+RECIPE_VERSION = 3  # a run keeps the version that it began under. 0.1.0 has 1, and 0.2.0 has 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Recipe:
     seed: int
     embedding_lr: float | None = None  # None follows `lr`
     z_loss: float = 0.0
+    recipe_version: int = RECIPE_VERSION
 
     @property
     def decay_start(self) -> int:
@@ -34,9 +38,15 @@ class Recipe:
             return max(self.warmup_steps, self.steps - round(self.decay_share * self.steps))
         return self.steps if self.lr_schedule == "constant" else self.warmup_steps
 
-    def lr_scale(self, name: str) -> float:
+    def is_embedding(self, name: str, tables: Collection[str]) -> bool:
+        """Whether AdamW trains this parameter at `embedding_lr`. `tables` names the model's `nn.Embedding`s."""
+        if self.recipe_version < 3:
+            return name.startswith("embedding.")
+        return name.startswith("embedding.") or name in tables
+
+    def lr_scale(self, name: str, tables: Collection[str] = ()) -> float:
         """A parameter's lr, as a multiple of the schedule's."""
-        return self.embedding_lr / self.lr if self.embedding_lr and name.startswith("embedding.") else 1.0
+        return self.embedding_lr / self.lr if self.embedding_lr and self.is_embedding(name, tables) else 1.0
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The decay reaches its floor just after the last one, so that no step is wasted."""

@@ -24,8 +24,10 @@ from argonne.inference.generate import generate
 from argonne.inference.sampling import Sampling
 from argonne.inference.scores import Score
 from argonne.inference.tasks import EncodedTask
-from argonne.interop.saved_model import grow_vocabulary
-from argonne.model.build import build_model, seed_for
+from argonne.interop.saved_model import LazyWeights, grow_vocabulary
+from argonne.model.build import build_model, seed_for, table_names
+from argonne.model.config import EMBEDDING, HEAD
+from argonne.model.trials import check_source
 from argonne.parallel.devices import oom_is_permanent, oom_message, peak_memory, release_memory
 from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
@@ -165,6 +167,7 @@ class Trainer:
             if must_stop(f"{format_count(sum(score.tokens for score in scores.values()))} tokens so far"):
                 return None
         metrics: dict[str, Any] = sum(scores.values(), Score()).metrics()
+        metrics |= {} if self.causal else {"causal": False}
         if len(consumed := self.data.consumed(self.progress.cursor or {})) > 1:
             losses = {name: score.loss / score.tokens for name, score in scores.items() if score.tokens}
             metrics["sources"] = {name: {"val_loss": losses.get(name), **vars(used)} for name, used in consumed.items()}
@@ -230,7 +233,9 @@ class Trainer:
             self.progress = progress = from_dict(Progress, checkpoint.header.state["progress"] if checkpoint else {})
             progress.loss_scale = (progress.loss_scale or LossScale()) if job.plan.precision == "fp16" else None
             model, make = build_model(job.config, job.tuning, seed, self.plugin.edit_model), self.plugin.make_optimizer
-            is_unsplit = (lambda name, parameter: True) if make else partial(uses_muon, recipe)
+            check_source(job.config, job.plan.pp > 1)  # the command has tried a plugin's model, but imports no other
+            self.causal, tables = model.causal, table_names(model)
+            is_unsplit = (lambda name, parameter: True) if make else partial(uses_muon, recipe, tables=tables)
             weights = _starting_weights(job, checkpoint)
             self.engine = Engine(model, job.plan, self.mesh, weights, seed, is_unsplit, recipe.z_loss, bool(job.plugin))
             self.expert_load = ExpertLoad(self.named_modules(), self.mesh)
@@ -238,7 +243,7 @@ class Trainer:
             self.optimizer = (
                 PluginOptimizer(make, shards, recipe.lr, self.mesh)
                 if make
-                else Optimizer(shards, recipe, self.mesh, job.plan)
+                else Optimizer(shards, recipe, self.mesh, job.plan, tables)
             )
             if checkpoint:
                 self.optimizer.load_state_dict(checkpoint.optimizer, progress.updates)
@@ -258,6 +263,7 @@ class Trainer:
         added: LogEntry = {}
         if on_step:
             given = {"step": self.step, **metrics}
+            self.engine.gradients.broadcast()
             with reported("on_step"):
                 on_step(self, changed := dict(given))
             self.engine.recast_weights()  # it may have changed some
@@ -400,5 +406,8 @@ def _starting_weights(job: Job, checkpoint: Checkpoint | None) -> ChainMap[str, 
     sources: list[Any] = [checkpoint.weights] if checkpoint else []
     if job.origin and (checkpoint is None or job.tuning.unfrozen is not None):
         _, base = open_origin(job.origin, job.folder, check=False)
-        sources.append(grow_vocabulary(base, job.tokenizer, job.recipe.seed).weights)
+        weights = grow_vocabulary(base, job.tokenizer, job.recipe.seed).weights
+        sources.append(weights)
+        if base.config.tie_embeddings and not job.config.tie_embeddings:  # the head starts as a copy
+            sources.append(LazyWeights({HEAD: lambda: weights[EMBEDDING]}))
     return ChainMap(*sources)

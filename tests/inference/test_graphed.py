@@ -15,7 +15,7 @@ from tests.model.models import each_kind, random_ids, tiny_gpt
 def test_replayed_tokens_are_the_uncached_ones(kind, prompts, monkeypatch):
     recorder.install(monkeypatch.setattr)
     model, before = tiny_gpt(kind).eval(), recorder.Recorder.replays
-    forward = graphed_forward(model, lambda *inputs: model.head(model.hidden_states(*inputs)[:, -1]))
+    forward = graphed_forward(model, lambda ids, *rest: model.head(model.hidden_states(ids, None, *rest)[0][:, -1]))
     assert continuations(model, prompts, 20, forward) == [sliding_window(model, prompt, 20) for prompt in prompts]
     assert recorder.Recorder.replays - before == 16 - max(map(len, prompts))  # until the context is full
 

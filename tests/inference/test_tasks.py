@@ -49,7 +49,7 @@ def test_any_batching_gives_each_choice_its_plain_logprob(rows, tokens):
 def test_the_head_sees_only_scored_tokens_a_chunk_at_a_time(monkeypatch):
     monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_: 3)
     shapes, example = [], question("abcabcabc", "abc", "cba")
-    with MODEL.head.register_forward_hook(lambda head, inputs, logits: shapes.append(logits.shape)):
+    with MODEL.head.output.register_forward_hook(lambda head, inputs, logits: shapes.append(logits.shape)):
         (result,) = results(MODEL, example)
     assert shapes == [(3, 260), (3, 260), (2, 260)]
     assert result.logprobs == pytest.approx([plain_logprob(*choice) for choice in example.choices], abs=1e-3)

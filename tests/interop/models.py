@@ -26,6 +26,8 @@ VARIANTS = {
     "qwen2": _MODERN | {"qkv_bias": True, "head_dim": 6},
     "qwen3-yarn": _MODERN | {"qk_norm": True, "head_dim": 16, "rope_theta": 137.0, "rope_scaling": Yarn(3.0, 16)},
     "qwen3": _MODERN | {"qk_norm": True, "head_dim": 16, "rope_theta": 1e6},
+    "qwen3-window": _MODERN | {"qk_norm": True, "n_layer": 3, "window": 5, "full_attention_every": 2},
+    "qwen3_moe-window": _MODERN | {"qk_norm": True, "n_experts": 2, "window": 7},
     "qwen3_moe": _MODERN | {"qk_norm": True, "head_dim": 16, "n_experts": 11, "experts_per_token": 3},
     "qwen3_moe-top1": _MODERN | {"qk_norm": True, "n_experts": 2, "experts_per_token": 1},
 }

@@ -15,12 +15,14 @@ from safetensors.torch import save_file
 from argonne import ArgonneModel
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import ArgonneError, UserError
+from argonne.inference.local import local_forward
 from argonne.interop import hf_export
 from argonne.interop.hf_config import hf_name
 from argonne.interop.hf_export import write_folder
 from argonne.interop.hf_import import import_model
 from argonne.interop.model_card import CardFacts
 from argonne.interop.saved_model import LazyWeights, SavedModel
+from argonne.model.gpt import KVCache
 from tests.interop.models import (
     FIXTURES,
     IDS,
@@ -293,3 +295,14 @@ def test_lm_eval_scores_an_export_as_we_do(tmp_path):
     nats = torch.nn.functional.cross_entropy(logits_of(model, ids[None, :-1])[0], ids[1:], reduction="sum")
     theirs = json.loads(scores.read_text())["results"]["held_out"]["bits_per_byte,none"]
     assert theirs == pytest.approx(nats.item() / len(text) / torch.tensor(2.0).log().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("every", [0, 2])
+def test_a_windowed_model_generates_from_its_cache_as_qwen3_does(every, tmp_path):
+    write_folder(random_model("qwen3-window", full_attention_every=every), tmp_path)
+    ours, theirs = ArgonneModel.from_pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    forward, cache, logits = local_forward(ours), KVCache(48), []
+    for piece in IDS.split([3, 1, 1, 1, 1, 9] + [1] * 32, dim=1):
+        logits.append(forward(piece, None, cache))
+        cache.length += piece.shape[1]
+    assert_logits(torch.stack(logits, dim=1), theirs(IDS).logits[:, [2, 3, 4, 5, 6, *range(15, 48)]])

@@ -71,7 +71,7 @@ def test_the_heads_loss_gives_the_plain_paths_gradients(kind):
     model, ids, targets = tiny_gpt(kind), random_ids(3, 8), random_ids(3, 8, seed=1)
     targets[0, :4] = IGNORE
     plain = loss_and_gradients(model, model(ids, targets)[1])
-    assert_close(loss_and_gradients(model, head_loss(model.head, model.hidden_states(ids), targets, 1 / 20)), plain)
+    assert_close(loss_and_gradients(model, head_loss(model.head, model.hidden_states(ids)[0], targets, 1 / 20)), plain)
 
 
 def test_rows_with_1_and_9_labels_give_equal_gradients_together_or_accumulated():
@@ -80,7 +80,7 @@ def test_rows_with_1_and_9_labels_give_equal_gradients_together_or_accumulated()
     together = loss_and_gradients(model, model(ids, targets)[1])
     model.zero_grad()
     for row in (slice(0, 1), slice(1, 2)):
-        head_loss(model.head, model.hidden_states(ids[row]), targets[row], 1 / 10).backward()
+        head_loss(model.head, model.hidden_states(ids[row])[0], targets[row], 1 / 10).backward()
     for name, parameter in model.named_parameters():
         assert_close(parameter.grad, together[name])
 
@@ -112,4 +112,6 @@ def test_a_changed_head_is_run_as_it_is(change, monkeypatch):
     change(model.head, monkeypatch)
     expected = loss_and_gradients(model, model(ids, targets)[1])
     assert expected["loss"] != pytest.approx(stock, abs=0.01)
-    assert_close(loss_and_gradients(model, head_loss(model.head, model.hidden_states(ids), targets, 1 / 24)), expected)
+    assert_close(
+        loss_and_gradients(model, head_loss(model.head, model.hidden_states(ids)[0], targets, 1 / 24)), expected
+    )

@@ -21,7 +21,7 @@ def fuse(model, dtype):
 
 def fused_loss_and_gradients(model):
     model.zero_grad(set_to_none=False)
-    loss = head_loss(model.head, model.hidden_states(IDS), TARGETS, 1 / TARGETS.numel())
+    loss = head_loss(model.head, model.hidden_states(IDS)[0], TARGETS, 1 / TARGETS.numel())
     loss.backward()
     return {"loss": loss.detach()} | {name: parameter.grad for name, parameter in model.named_parameters()}
 

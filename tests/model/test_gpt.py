@@ -43,7 +43,7 @@ def test_a_prompt_cached_as_3_2_1_tokens_gives_the_uncached_logits(kind):
     with torch.no_grad():
         pieces = []
         for piece in ids.split([3, 2, 1], dim=1):
-            pieces.append(model.head(model.hidden_states(piece, cache=cache)))
+            pieces.append(model.head(model.hidden_states(piece, cache=cache)[0]))
             cache.length += piece.shape[1]
         assert_close(torch.cat(pieces, dim=1), model(ids)[0])
 

@@ -23,6 +23,7 @@ from argonne.training.heartbeat import open_pipe
 from argonne.training.optimizer import Optimizer, uses_muon
 from argonne.training.recipe import Recipe
 from tests.kernels import recorder
+from tests.parallel import layers
 
 CONFIG = ArgonneConfig(vocab_size=50, block_size=8, n_layer=4, n_head=2, n_embd=16, arch="modern", tie_embeddings=True)
 RECIPE = Recipe(8, 8, 3, "adamw", 0.01, "constant", 0, 0, 0, 0.1, 0.9, 0.95, 1.0, 0)
@@ -34,14 +35,12 @@ SHORT = Batch(BATCH.inputs[:7, :5], np.hstack([np.full((7, 1), IGNORE), BATCH.ta
 SHAPES = [(pp, schedule) for pp in (2, 4) for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble")]
 
 
-def engine_for(
-    control, pp, schedule="1f1b", edit=lambda model: None, config=CONFIG, recipe=RECIPE, z_loss=0.0, **changes
-):
+def engine_for(control, pp, schedule="1f1b", edit=None, config=CONFIG, recipe=RECIPE, z_loss=0.0, **changes):
     dp, stages = control.size // pp, split_model(config, pp * stages_per_worker(schedule))
     cuts = (0, *(parts.stop for parts in stages))
     count = 8 // dp if pp > 1 else 1
     plan = replace(Plan(pp, dp, False, schedule, cuts, 1, count, False, "cpu", 1, "fp32", False), **changes)
-    edit(model := build_model(config, Tuning(), seed=0))
+    model = build_model(config, Tuning(), seed=0, edit=edit)
     return Engine(model, plan, Mesh(plan, control, torch.device("cpu")), {}, 0, partial(uses_muon, recipe), z_loss)
 
 
@@ -82,7 +81,7 @@ def zero_1(control):
         results[recipe.optimizer] = {
             "steps": steps,
             "state": {name: sum(t.numel() for t in state.values()) for name, state in optimizer.state.items()},
-            "logits": engine.stages[0].eval()(torch.from_numpy(BATCH.inputs)).tolist(),
+            "logits": engine.stages[0].eval()(*[torch.from_numpy(BATCH.inputs)] * 2).tolist(),
             "broadcast_bytes": sum(e.input_shapes[0][0] for e in profile.events() if e.name == "gloo:broadcast") // 3,
         }
     return results
@@ -130,6 +129,46 @@ def edited_model(control):
             ("zero-bubble", False, (0, 2, 6, 8, 10)),
         ]
     }
+
+
+READERS = {
+    "reader": layers.read_everything,
+    "early reader": partial(layers.read_everything, layers=[1]),
+    "streams": layers.reshape,
+    "multi_token": layers.example("multi_token"),
+    "soft_cap": partial(layers.example("soft_cap"), cap=0.1),
+}
+READER_LAYOUTS = {
+    "1f1b": {"pp": 4, "cuts": (0, 3, 5, 7, 10), "activation_checkpointing": True},
+    "zero-bubble": {"pp": 2, "schedule": "zero-bubble", "cuts": (0, 3, 5, 7, 10), "cuda_graphs": True},
+    "fsdp": {"pp": 2, "schedule": "gpipe", "cuts": (0, 5, 10), "fsdp": True},
+}
+
+
+def what_reaches_the_stages(control):
+    """Each edit's training, its logits for a prompt of another shape, and the tensors in each stage's message."""
+    recorder.install(setattr)
+    results = {}
+    for name, edit in READERS.items():
+        for layout, changes in READER_LAYOUTS.items():
+            engine = engine_for(control, edit=edit, **changes)
+            results[f"{name} {layout}"] = {
+                "steps": three_steps(engine),
+                "logits": engine.next_logits(torch.from_numpy(SHORT.inputs), None, KVCache(8)).tolist(),
+                "failed": engine.failed_speedups(),
+                "sent": [len(stage.sent) for stage in engine.stages.values()],
+            }
+    return results
+
+
+def current_on_every_replica(control):
+    """In bf16, a layer reads fp32 weights that another replica updates. Then a gradient, as `on_step` sees it."""
+    engine = engine_for(control, 1, edit=layers.read_weights, recipe=MUON, precision="bf16")
+    for block in engine.stages[0].blocks:
+        assert block.mlp.down.compute_weight.dtype == torch.bfloat16
+    steps = three_steps(engine, MUON)
+    engine.gradients.broadcast()
+    return {"steps": steps, "grad_norm": engine.parameters["blocks.3.mlp.down.weight"].grad.norm().item()}
 
 
 def token_logprobs(control):
@@ -229,6 +268,8 @@ if __name__ == "__main__":
         token_logprobs,
         zero_1,
         graphed_schedules,
+        what_reaches_the_stages,
+        current_on_every_replica,
         overlap,
         transfers,
     )

@@ -8,15 +8,29 @@ import torch.nn.functional as F
 from argonne.data.loader import IGNORE, Batch
 from argonne.errors import UserError
 from argonne.launch.supervisor import run_workers
-from argonne.model.build import build_model
+from argonne.model.build import Materializer, build_model
+from argonne.model.gpt import KVCache
 from argonne.model.losses import add_loss
 from argonne.model.tuning import Tuning
 from argonne.parallel.control import ControlGroup
-from argonne.parallel.parallelize import split
+from argonne.parallel.stage import split
 from argonne.planner.simulator import order
 from tests.kernels import recorder
 from tests.model.models import materialized
-from tests.parallel.scenarios import BATCH, CONFIG, MUON, RECIPE, SHAPES, SHORT, edit_and_hook, engine_for, three_steps
+from tests.parallel.scenarios import (
+    BATCH,
+    CONFIG,
+    MUON,
+    READER_LAYOUTS,
+    READERS,
+    RECIPE,
+    SHAPES,
+    SHORT,
+    current_on_every_replica,
+    edit_and_hook,
+    engine_for,
+    three_steps,
+)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +122,8 @@ def test_hooks_fire_on_every_block_and_linear_layer_in_a_two_stage_step(seen):
 
 
 def plain_loss_and_norm(edit):
-    model = materialized(CONFIG, modules=lambda model: (edit(model), [model])[1])
+    model = build_model(CONFIG, Tuning(), 0, edit)
+    Materializer(model, {}, 0, torch.device("cpu"))(model)
     _, loss = model(torch.from_numpy(BATCH.inputs), torch.from_numpy(BATCH.targets))
     loss.backward()
     return [loss.item(), torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item()]
@@ -213,3 +228,35 @@ def test_added_losses_and_the_z_loss_give_plain_autograd_s_gradients(monkeypatch
     assert engine.added_losses() == pytest.approx({name: value.item() for name, value in added.items()}, rel=1e-5)
     gradients = {name: shard.grad / 64 for name, shard in engine.gradients.shards.items()}
     torch.testing.assert_close(gradients, {name: parameter.grad for name, parameter in plain.named_parameters()})
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_ids_targets_embeddings_and_any_shape_reach_every_stage(seen, name):
+    engine = engine_for(ControlGroup(), 1, edit=READERS[name], micro_batch_size=8)
+    steps, logits = three_steps(engine), engine.next_logits(torch.from_numpy(SHORT.inputs), None, KVCache(8))
+    for worker in seen:
+        for layout in READER_LAYOUTS:
+            found = worker["what_reaches_the_stages"][f"{name} {layout}"]
+            assert (found["steps"], found["failed"]) == (pytest.approx(steps, rel=1e-4), {}), layout
+            torch.testing.assert_close(torch.tensor(found["logits"]), logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"), [("reader", [2, 2, 2, 0]), ("early reader", [2, 1, 1, 0]), ("soft_cap", [1, 1, 1, 0])]
+)
+def test_the_embedding_s_output_travels_only_as_far_as_it_is_read(seen, name, tensors):
+    assert [worker["what_reaches_the_stages"][f"{name} 1f1b"]["sent"][0] for worker in seen] == tensors
+
+
+def test_every_replica_has_the_current_weights_and_on_step_the_whole_gradient(seen):
+    alone = current_on_every_replica(ControlGroup())
+    for worker in seen:
+        assert worker["current_on_every_replica"]["steps"] == pytest.approx(alone["steps"], rel=0.02)
+        assert worker["current_on_every_replica"]["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.02)
+
+
+def test_a_parameter_with_two_names_in_one_part_is_updated_once():
+    def alias(model):
+        model.head.also = model.head.norm
+
+    assert three_steps(engine_for(ControlGroup(), 1, edit=alias)) == three_steps(engine_for(ControlGroup(), 1))

@@ -44,7 +44,7 @@ def test_replayed_steps_are_ordinary_steps_though_the_batch_lr_and_loss_scale_ch
 
 def test_zero_bubble_on_replicas_replays_its_graphs_in_the_order_of_their_capture():
     engine, done = alone(cuda_graphs=True), []
-    examples = torch.from_numpy(BATCH.inputs), torch.from_numpy(BATCH.targets), None
+    examples = *[torch.from_numpy(BATCH.inputs)] * 2, torch.from_numpy(BATCH.targets), None
     graphed = GraphedStage(engine.stages[0], examples, engine.gradients.flat, 1, True, done.append)
     assert done == list(reversed(range(CONFIG.n_layer))) and len(graphed.free) == 1
 

@@ -48,6 +48,11 @@ class Conversations(BatchSource):
     def val_tokens(self) -> int:
         return sum(source.validation.tokens for source in self.val_sources or self.sources)
 
+    @property
+    def longest_example(self) -> int:
+        """The input tokens of the longest conversation that is trained on."""
+        return max(ExampleStore(source.folder).longest(source.training) for source in self.sources)
+
     def labelled_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Every token that is a label in the files of `--data`."""
         counts = sum(ExampleStore(source.folder).label_counts(tokenizer.vocab_size) for source in self.sources)

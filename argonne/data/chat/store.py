@@ -87,6 +87,9 @@ class ExampleStore(IndexedStore[ExampleManifest]):
     def indices(self, split: Split) -> np.ndarray:
         return self._by_hash[split.first : split.first + split.examples]
 
+    def longest(self, split: Split) -> int:
+        return int(self.memmap(TABLE)["length"][self.indices(split)].max(initial=1)) - 1
+
     def hashes(self, split: Split) -> np.ndarray:
         return self.memmap(TABLE)["hash"][self.indices(split)]
 

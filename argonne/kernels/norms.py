@@ -1,5 +1,6 @@
-"""Norms and SwiGLU that keep less for the backward pass when they run eagerly. torch.compile does as much itself."""
+"""Drop-in replacements for `F.rms_norm` and `F.layer_norm` in training, which keep less for the backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from argonne.model.gpt import LayerNorm, RMSNorm, SwiGLU
+
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    if x.is_cpu and not torch.compiler.is_compiling() and len(shape) == 1 and weight is not None and eps is not None:
+        return _to_autocast_dtype(_CpuRMSNorm.apply(x, weight.float(), eps))
+    return _to_autocast_dtype(F.rms_norm(x, list(shape), weight, eps))
+
+
+def layer_norm(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return _to_autocast_dtype(F.layer_norm(x, *arguments, **options))
 
 
 def _to_autocast_dtype(x: Tensor) -> Tensor:
@@ -40,34 +49,3 @@ class _CpuRMSNorm(torch.autograd.Function):
             dy, x, weight.shape, torch.zeros_like(rstd), rstd, weight, None, [True, ctx.needs_input_grad[1], False]
         )
         return dx.add_((dy @ weight)[..., None] * rstd, alpha=1 / len(weight)), dweight, None
-
-
-class FusedRMSNorm(RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and not torch.compiler.is_compiling():
-            return _to_autocast_dtype(_CpuRMSNorm.apply(x, self.weight.float(), self.eps))
-        return _to_autocast_dtype(super().forward(x))
-
-
-class FusedLayerNorm(LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return _to_autocast_dtype(super().forward(x))
-
-
-class _SwiGLU(torch.autograd.Function):
-    """Recomputes the SiLU in the backward pass, which is cheaper than saving it."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(dy * up, gate), F.silu(gate).mul_(dy)
-
-
-class FusedSwiGLU(SwiGLU):
-    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        return super().forward(gate, up) if torch.compiler.is_compiling() else _SwiGLU.apply(gate, up)

@@ -1,0 +1,119 @@
+"""Running a model on the CPU with fixed noise for weights, so that its logits tell of its code alone."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from argonne.model.build import build_model, seed_for
+from argonne.model.config import ArgonneConfig
+from argonne.model.edit import parts_of, training_only_names
+from argonne.model.gpt import GPT
+from argonne.model.tuning import Tuning
+
+_TOLERANCE = 1e-3  # between two machines' logits, which have a deviation of about 1
+
+# The mean of `fixed_logits` and their last three, for each of `_tiny_config`'s designs as transformers has it.
+_STOCK_LOGITS = {
+    "classic": (0.63378, -0.53113, 1.00086, 1.00414),
+    "modern": (-0.14632, 1.13212, 1.41411, 0.07312),
+    "experts": (0.25536, -1.10328, -0.56659, 1.1591),
+}
+
+
+def _random_bytes(shape: Sequence[int], *keys: object) -> Tensor:
+    """PCG64's raw stream is the same in every version of numpy."""
+    count = math.prod(shape)
+    words = np.random.PCG64(seed_for(*keys)).random_raw(-(-count // 8))
+    return torch.from_numpy(words.view(np.uint8)[:count]).view(tuple(shape))
+
+
+def random_ids(config: ArgonneConfig, batch: int, time: int, key: str) -> Tensor:
+    digits = _random_bytes((batch, time, 3), key).long()
+    return (digits * torch.tensor([1, 2**8, 2**16])).sum(dim=-1) % config.vocab_size
+
+
+def _noise(name: str, shape: torch.Size) -> Tensor:
+    """A vector lies around 1, so that no gain hides what it scales. A matrix keeps its input's size."""
+    centred = _random_bytes(shape, name).float().sub_(127.5)
+    if len(shape) < 2:
+        return centred.div_(256).add_(1)
+    return centred.div_(74 * math.prod(shape[1:]) ** 0.5)
+
+
+@contextmanager
+def noise_for_weights(model: GPT) -> Iterator[None]:
+    """Every layer shares one layer's noise, which bounds the memory. Parameters, buffers and modes come back after."""
+    noise, kept = cache(_noise), training_only_names(model)[1]
+    stand_ins: dict[int, nn.Parameter] = {}
+    for prefix, part in parts_of(model):
+        for name, parameter in part.named_parameters() if part is not None else ():
+            if parameter.is_floating_point() and f"{prefix}.{name}" not in kept:
+                stand_ins.setdefault(id(parameter), nn.Parameter(noise(name, parameter.shape), parameter.requires_grad))
+    before = [(module, module.training, module._parameters, module._buffers) for module in model.modules()]
+    for module, _, parameters, buffers in before:
+        module._parameters = {name: stand_ins.get(id(value), value) for name, value in parameters.items()}
+        module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
+    try:
+        with torch.no_grad(), torch.device("cpu"):
+            yield
+    finally:
+        for module, training, parameters, buffers in before:
+            vars(module).update(training=training, _parameters=parameters, _buffers=buffers)
+
+
+@contextmanager
+def same_random_numbers() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def fixed_logits(model: GPT) -> tuple[float, ...]:
+    """Four logits at each of the last 32 positions of a fixed input, which is shorter the larger the model."""
+    config = model.config
+    time = min(config.block_size, 512, max(16, 10**11 // config.parameter_count))
+    with noise_for_weights(model), same_random_numbers():
+        x, _ = model.eval().hidden_states(random_ids(config, 1, time, "ids"))
+        return tuple(model.head(x)[0, -32:, :4].flatten().tolist())
+
+
+def same_logits(found: Sequence[float], stored: Sequence[float]) -> bool:
+    """An eighth may differ, since rounding can send a token to another expert."""
+    if len(found) != len(stored):
+        return False
+    close = np.isclose(found, stored, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+    return bool(close.mean() >= 7 / 8)
+
+
+def has_stock_source(config: ArgonneConfig) -> bool:
+    """Whether the code under argonne/model/ still computes what a Hugging Face model of this design does."""
+    design = "experts" if config.n_experts else config.arch
+    return same_logits(summary_of_source(design), _STOCK_LOGITS[design])
+
+
+def summary_of_source(design: str) -> tuple[float, ...]:
+    logits = fixed_logits(build_model(_tiny_config(design), Tuning(), seed=0))
+    return float(np.mean(logits)), *logits[-3:]
+
+
+def _tiny_config(design: str) -> ArgonneConfig:
+    classic = ArgonneConfig(vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
+    if design == "classic":
+        return classic
+    own: dict[str, Any] = {"n_experts": 2, "experts_per_token": 2} if design == "experts" else {}
+    return replace(classic, arch="modern", qk_norm=True, **own)
