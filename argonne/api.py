@@ -19,7 +19,14 @@ from argonne.inference.sampling import Sampling
 from argonne.interop.hf_export import write_folder
 from argonne.interop.hf_weights import describe_mismatch
 from argonne.interop.saved_model import LazyWeights, SavedModel
-from argonne.model.build import Materializer, init_added_tensors, on_meta_device, saved_tensors, stored_tensors
+from argonne.model.build import (
+    Materializer,
+    apply_design,
+    init_added_tensors,
+    on_meta_device,
+    saved_tensors,
+    stored_tensors,
+)
 from argonne.model.config import ArgonneConfig
 from argonne.model.edit import Edit, apply_edit, is_edited, parts_of, stock_name, training_only_names
 from argonne.model.gpt import GPT, IGNORE, LayerInputs
@@ -49,6 +56,7 @@ class ArgonneModel(GPT):
     ) -> None:
         with on_meta_device():
             super().__init__(saved.config)
+            apply_design(self)
         init_added_tensors(self, seed)
         if edit:
             with reported("edit_model"):
@@ -211,7 +219,7 @@ def as_stock(model: ArgonneModel) -> SavedModel:
     weights = LazyWeights({name: tensor.detach().cpu for name, tensor in tensors.items()})
     saved, config = SavedModel(model.config, weights, model.tokenizer), model.config
     with on_meta_device():
-        unchanged = _structure(model) == _structure(GPT(config))
+        unchanged = _structure(model) == _structure(apply_design(GPT(config)))
     mismatch = describe_mismatch(tensors, config.parameter_shapes())
     if mismatch and is_edited(model):
         raise UserError(f"the plugin's model has no Hugging Face equivalent, since it changes the tensors. {mismatch}")

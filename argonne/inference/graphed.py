@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from argonne.console import warn
 from argonne.inference.generate import Forward
 from argonne.kernels import cuda_graph, is_stock
-from argonne.model import gpt
+from argonne.model import fast, gpt
 from argonne.model.gpt import GPT, KVCache
 from argonne.model.masks import dense_mask
 
@@ -18,7 +18,7 @@ _MIN_TOKENS_TO_CAPTURE = 8  # still to generate; a capture takes about as long a
 def can_capture(model: GPT) -> bool:
     """Whether the model is all stock modules. A replay would not run a hook, or the Python in a user's module."""
     _, *modules = model.modules()
-    ours = (gpt.__name__, nn.Linear.__module__, nn.Embedding.__module__, nn.Dropout.__module__)
+    ours = (gpt.__name__, fast.__name__, nn.Linear.__module__, nn.Embedding.__module__, nn.Dropout.__module__)
     others = nn.ModuleList, nn.GELU
     return all(is_stock(m, type(m)) and (type(m).__module__ in ours or type(m) in others) for m in modules)
 
@@ -28,7 +28,7 @@ class _StaticCache(KVCache):
 
     def __init__(self, cache: KVCache, index: Tensor) -> None:
         super().__init__(cache.capacity)
-        self._layers, self._index = cache._layers, index
+        self._layers, self.states, self._index = cache._layers, cache.states, index
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self._layers[layer]
@@ -52,8 +52,11 @@ class _DecodeStep:
             return static.head(x)[:, -1]
 
         vars(static)["attention_mask"] = static_mask
+        states = {owner: state.clone() for owner, state in cache.states.items()}
         with cuda_graph.warm_up():
             next_logits()
+        for owner, state in states.items():  # the first replay runs the same token again
+            cache.states[owner].copy_(state)
         with cuda_graph.capture() as self._graph:
             self._logits = next_logits()
 

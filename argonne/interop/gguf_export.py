@@ -18,7 +18,7 @@ from argonne.errors import ArgonneError, UserError
 from argonne.interop.gguf_tokenizer import add_tokenizer
 from argonne.interop.hf_config import hf_family, split_name
 from argonne.interop.hf_export import cast, check_exportable, check_writable
-from argonne.interop.saved_model import SavedModel
+from argonne.interop.saved_model import SavedModel, fold_embedding_norm
 from argonne.model.config import ArgonneConfig, RopeScaling, Yarn
 from argonne.model.gpt import rope_frequencies
 from argonne.ownership import GGUF_MARK, is_gguf_export
@@ -60,6 +60,7 @@ _FILE_TYPES = {
 
 def write_gguf(model: SavedModel, path: Path, dtype: str | None = None) -> None:
     """Write `path`, one tensor at a time. `dtype` is fp32, bf16, fp16 or q8_0, and by default the weights' own."""
+    model = fold_embedding_norm(model)
     config = model.config
     _check_destination(path)
     if model.tokenizer is None:
@@ -111,6 +112,10 @@ def _check_destination(path: Path) -> None:
 
 def _architecture(config: ArgonneConfig) -> str:
     """llama.cpp's name for the model's design. Raises a UserError for a variant that it doesn't implement."""
+    if config.arch == "fast":
+        raise UserError(
+            "llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a Hugging Face folder."
+        )
     name = hf_family(config).replace("_", "")
     if config.window and config.window < config.block_size:
         raise UserError(f"llama.cpp's {name} has no sliding window. Export a Hugging Face folder.")

@@ -10,28 +10,34 @@ from typing import Any
 from argonne import records
 from argonne.console import warn
 from argonne.errors import UserError
-from argonne.model.config import ArgonneConfig, RopeScaling, Yarn
+from argonne.model.config import VALUE_SCALE, ArgonneConfig, RopeScaling, Yarn
 
 FORMAT = 1  # of the "argonne" entry, which holds the settings that Hugging Face's config has no field for
 ORIGINAL_TYPE = "argonne"
+FAST_TYPE = "argonne_fast"
+MODELING_FILE = "modeling_argonne_fast.py"  # for transformers to run, and never for us
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    FAST_TYPE: "ArgonneFastForCausalLM",
 }
 
 # Our module: (GPT-2's name, Llama's and Qwen's name). Those inside a block are relative to it.
 MODULES = {
     "embedding.tokens": ("transformer.wte", "model.embed_tokens"),
     "embedding.positions": ("transformer.wpe", None),
+    "embedding.smear": (None, "model.smear"),
     "attention.norm": ("ln_1", "input_layernorm"),
     "attention.query": ("attn.c_attn", "self_attn.q_proj"),
     "attention.key": ("attn.c_attn", "self_attn.k_proj"),
     "attention.value": ("attn.c_attn", "self_attn.v_proj"),
     "attention.query_norm": (None, "self_attn.q_norm"),
     "attention.key_norm": (None, "self_attn.k_norm"),
+    "attention.key_smear": (None, "self_attn.k_smear"),
+    "attention.value_table": (None, "self_attn.v_table"),
     "attention.output": ("attn.c_proj", "self_attn.o_proj"),
     "mlp.norm": ("ln_2", "post_attention_layernorm"),
     "mlp.gate": (None, "mlp.gate_proj"),
@@ -78,12 +84,19 @@ _MOE_FIELDS = {
     "experts_per_token": ("num_experts_per_tok", 8),
     "norm_topk_prob": ("norm_topk_prob", False),
 }
+_FAST_FIELDS = {
+    "qk_norm": ("qk_norm", _REQUIRED),
+    "n_experts": ("num_experts", _REQUIRED),
+    "experts_per_token": ("num_experts_per_tok", _REQUIRED),
+    "norm_topk_prob": ("norm_topk_prob", _REQUIRED),
+}
 _FIELDS: dict[str, Mapping[str, tuple[str, Any]]] = {
     "gpt2": _GPT2_FIELDS,
     "llama": _LLAMA_FIELDS,
     "qwen2": _QWEN2_FIELDS,
     "qwen3": _QWEN2_FIELDS | {"head_dim": ("head_dim", 128)},
     "qwen3_moe": _QWEN2_FIELDS | _MOE_FIELDS,
+    FAST_TYPE: _QWEN2_FIELDS | _FAST_FIELDS,
     ORIGINAL_TYPE: {
         name: (name, getattr(ArgonneConfig(), name))
         for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd", "dropout")
@@ -95,6 +108,7 @@ _GELUS = dict.fromkeys(("gelu", "gelu_python"), "exact") | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "tanh"
 )
 _OWN_FIELDS = {"classic": ("zero_init", "qkv_bias", "rope_theta"), "modern": ("zero_init", "dropout", "gelu")}
+_OWN_FIELDS["fast"] = _OWN_FIELDS["modern"]
 
 # Fields that we implement at one value only, which is transformers' default.
 _FIXED = {
@@ -132,6 +146,8 @@ def hf_family(config: ArgonneConfig) -> str:
     """The `model_type` of the Hugging Face equivalent. Raises a UserError if there is none."""
     if config.classic:
         return "gpt2"
+    if config.arch == "fast":
+        return FAST_TYPE
     if config.qk_norm and config.qkv_bias:
         raise UserError(
             "no stock Hugging Face model has both qk_norm and qkv_bias, so this one can't be exported. "
@@ -202,7 +218,11 @@ def to_hf_config(config: ArgonneConfig) -> dict[str, Any]:
         return values | {"activation_function": activation} | dropouts | own
     if config.window:
         values |= {"use_sliding_window": True, "sliding_window": config.window}
-        values |= {} if config.n_experts else {"max_window_layers": 0, "layer_types": _layer_types(config)}
+        values |= {} if family == "qwen3_moe" else {"max_window_layers": 0, "layer_types": _layer_types(config)}
+    if family == FAST_TYPE:
+        module = MODELING_FILE.removesuffix(".py")
+        classes = {"AutoConfig": "ArgonneFastConfig", "AutoModelForCausalLM": CLASSES[family]}
+        values |= _fast_design(config) | {"auto_map": {auto: f"{module}.{name}" for auto, name in classes.items()}}
     rope: dict[str, Any] = {"rope_type": "default"}
     scaling = None
     if config.rope_scaling:
@@ -212,6 +232,11 @@ def to_hf_config(config: ArgonneConfig) -> dict[str, Any]:
     # transformers 4 reads `rope_theta` and `rope_scaling`, and transformers 5 `rope_parameters`.
     theta = {"rope_theta": float(config.rope_theta)}
     return values | {"hidden_act": "silu", **theta, "rope_scaling": scaling, "rope_parameters": rope | theta} | own
+
+
+def _fast_design(config: ArgonneConfig) -> dict[str, Any]:
+    """What the modelling file reads from config.json, and our own code has built in."""
+    return {"table_layers": sorted(config.table_layers), "value_scale": VALUE_SCALE}
 
 
 def _layer_types(config: ArgonneConfig) -> list[str]:
@@ -249,9 +274,14 @@ def _read(left: dict[str, Any]) -> ArgonneConfig:
     else:
         ours |= _read_llama(left, family, ours)
     ours |= _read_own(left.pop("argonne", {"format": FORMAT}), ours.get("arch", "classic"))
+    design = {}
+    if family == FAST_TYPE:
+        left.pop("auto_map", None)  # we run our own code
+        design = {name: left.pop(name, None) for name in ("table_layers", "value_scale")}
     changed = {name: value for name, value in left.items() if value not in (None, _FIXED.get(name))}
     _refuse({name: value for name, value in changed.items() if not _HARMLESS.fullmatch(name)})
     config = records.from_dict(ArgonneConfig, ours)
+    _refuse({name: value for name, value in design.items() if value != _fast_design(config)[name]})
     _check_numbers(config)
     if isinstance(yarn := config.rope_scaling, Yarn) and config.block_size == yarn.original_context:
         # Qwen's instructions add YaRN to config.json, and leave max_position_embeddings as it was.
@@ -297,7 +327,8 @@ def _read_llama(left: dict[str, Any], family: str, ours: dict[str, Any]) -> dict
         for name in ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"):
             left.pop(name, None)
     rope = _read_rope(left, ours["block_size"])
-    return {"arch": "modern", "qkv_bias": family == "qwen2", "qk_norm": "qwen3" in family} | rope | (window or {})
+    modern = {"arch": "modern", "qkv_bias": family == "qwen2", "qk_norm": "qwen3" in family}
+    return ({"arch": "fast"} if family == FAST_TYPE else modern) | rope | (window or {})
 
 
 def _read_window(values: Mapping[str, Any], family: str, ours: dict[str, Any]) -> dict[str, int] | None:
@@ -315,7 +346,7 @@ def _read_window(values: Mapping[str, Any], family: str, ours: dict[str, Any]) -
             return {}
         every = kinds.index("full_attention") + 1 if "full_attention" in kinds else 0
         pattern = ["full_attention" if every and (layer + 1) % every == 0 else "sliding_attention" for layer in layers]
-        is_implemented = family.startswith("qwen") and not (every and family.endswith("moe"))
+        is_implemented = family != "llama" and not (every and family.endswith("moe"))
         fits = is_implemented and kinds == pattern and window > 0
         return {"window": window, "full_attention_every": every} if fits else None
     except (TypeError, AttributeError):  # not a number or not a list, which the refusal then shows

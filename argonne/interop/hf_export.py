@@ -21,10 +21,18 @@ from argonne.data.tokenizer.files import OVERRIDING_FILES, save_tokenizer
 from argonne.data.tokenizer.settings import generation_config
 from argonne.errors import ArgonneError, UserError
 from argonne.files import read_json
-from argonne.interop.hf_config import CLASSES, expert_names, hf_family, hf_groups, to_hf_config
+from argonne.interop.hf_config import (
+    CLASSES,
+    FAST_TYPE,
+    MODELING_FILE,
+    expert_names,
+    hf_family,
+    hf_groups,
+    to_hf_config,
+)
 from argonne.interop.hf_weights import describe_mismatch, to_hf_weights
 from argonne.interop.model_card import MARK, CardFacts, model_card
-from argonne.interop.saved_model import SavedModel
+from argonne.interop.saved_model import SavedModel, fold_embedding_norm
 from argonne.model.config import EMBEDDING, HEAD
 from argonne.model.noise import has_stock_source
 from argonne.ownership import KEPT_BASE, REPLACED, is_export
@@ -42,6 +50,7 @@ def write_folder(
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise UserError(f"dtype is {dtype}, but must be torch.float32, torch.bfloat16 or torch.float16.")
     _check_destination(folder)
+    model = fold_embedding_norm(model)
     # Inside the folder if it exists, so that moving the files in is a rename even if it is a mount point.
     staging = (folder if folder.is_dir() else folder.parent) / f".{folder.name}.{os.getpid()}{files.TEMPORARY}"
     try:
@@ -118,6 +127,8 @@ def _write_metadata(model: SavedModel, folder: Path, dtype: torch.dtype, facts: 
                 "Load it with PreTrainedTokenizerFast.from_pretrained instead."
             )
     (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
+    if values["model_type"] == FAST_TYPE:
+        shutil.copyfile(Path(__file__).with_name(MODELING_FILE), folder / MODELING_FILE)
     card = model_card(model.config, stored_as, model.tokenizer is not None, facts)
     (folder / "README.md").write_text(card, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # safetensors leaves its files private, whatever the umask
@@ -162,7 +173,7 @@ def _move_in(staging: Path, folder: Path, has_tokenizer: bool) -> None:
     for path in new:
         files.sync(path)
     stale = OVERRIDING_FILES if has_tokenizer else ()
-    names = {*stale, *(path.name for path in new)}
+    names = {*stale, MODELING_FILE, *(path.name for path in new)}
     old = [path for path in folder.iterdir() if path.name in names or _WEIGHT_FILES.fullmatch(path.name)]
     aside = files.unused_name(folder / REPLACED) if old and not is_export(folder) else None
     if aside:

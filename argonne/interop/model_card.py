@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from argonne.console import format_count, printable
-from argonne.interop.hf_config import CLASSES, hf_family
+from argonne.interop.hf_config import CLASSES, MODELING_FILE, hf_family
 from argonne.model.config import ArgonneConfig
 
 MARK = "<!-- Written by Argonne. Remove this line to keep your edits when the model is exported here again. -->"
@@ -28,11 +28,14 @@ _METRICS = {
     "val_ppl": "Validation perplexity",
     "val_bpb": "Validation bits per byte",
 }
+_STOCK = "Exported by Argonne as a stock `{}`. It loads without Argonne or remote code."
+_FAST = f"Exported by Argonne in its `fast` design. It loads without Argonne, by running `{MODELING_FILE}`."
 _USAGE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 name = "..."  # this folder, or its Hub id
-model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name{0})
+tokenizer = AutoTokenizer.from_pretrained(name{0})
 output = model.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=20)
 print(tokenizer.decode(output[0]))
 ```"""
@@ -69,12 +72,13 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         "Started from": base,
     }
     training = {name: facts.settings.get(name) for name in _SETTINGS}
+    usage = _USAGE.format(", trust_remote_code=True" if config.arch == "fast" else "")
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         MARK,
         f"# A language model of {format_count(config.parameter_count)} parameters",
-        f"Exported by Argonne as a stock `{CLASSES[hf_family(config)]}`. It loads without Argonne or remote code.",
-        _USAGE if has_tokenizer else "It was saved without a tokenizer.",
+        _FAST if config.arch == "fast" else _STOCK.format(CLASSES[hf_family(config)]),
+        usage if has_tokenizer else "It was saved without a tokenizer.",
         _table("Model", shape),
         _table("Training", {"data": _file_names(facts.settings.get("data"))} | training),
         _table("Results", {label: facts.metrics.get(name) for name, label in _METRICS.items()}),

@@ -26,7 +26,8 @@ from argonne.interop.hf_config import hf_groups, hf_name, is_transposed
 from argonne.interop.hf_weights import open_file, to_hf_weights
 from argonne.interop.saved_model import LazyWeights, SavedModel
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
-from argonne.model.tuning import Lora, Tuning
+from argonne.model.gpt import normed_rows
+from argonne.model.tuning import ROWS, Lora, Tuning
 from argonne.records import from_dict
 
 CONFIG = "adapter_config.json"
@@ -102,6 +103,9 @@ def write_adapter(
     """Replace `folder` with the adapter. `base_fingerprint` is `base`'s before any tokens were added to it."""
     if (lora := tuning.lora) is None:
         raise UserError("this run trained no LoRA adapters, so it has no adapter to write.")
+    if config.embedding_norm and not config.tie_embeddings:  # PEFT's base has it folded in. Twice is the same as once
+        looked_up = {EMBEDDING, ROWS[EMBEDDING]}
+        trained = {name: normed_rows(tensor) if name in looked_up else tensor for name, tensor in trained.items()}
     tensors = _low_rank_tensors(trained, config, lora)
     full = _full_tensors(trained, config, tuning.unfrozen or ())
     rows = {hf_name(config, key).removesuffix(".weight"): ours for key, ours in tuning.row_parameters(config).items()}

@@ -13,7 +13,8 @@ from argonne.console import log_if_large
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.model.build import seed_for
-from argonne.model.config import VOCABULARY, ArgonneConfig
+from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
+from argonne.model.gpt import normed_rows
 from argonne.model.tuning import Tuning
 from argonne.plugin import PluginRecord
 
@@ -62,7 +63,7 @@ def grow_vocabulary(model: SavedModel, tokenizer: Tokenizer, seed: int) -> Saved
 
     def read(name: str) -> Tensor:
         old = model.weights[name]
-        if not new or name not in VOCABULARY:
+        if not new or name not in config.vocabulary_matrices:
             return old
         rows = _rows_near_mean(old[:known], len(new), seed_for(seed, name, "new tokens"))
         return torch.cat([old[:known], rows.to(old.dtype), old[new.stop :]])
@@ -77,6 +78,19 @@ def _rows_near_mean(rows: Tensor, count: int, seed: int) -> Tensor:
     return mean + _NOISE * size * torch.randn(count, rows.shape[1], generator=torch.Generator().manual_seed(seed))
 
 
+def fold_embedding_norm(model: SavedModel) -> SavedModel:
+    """The same model with its embedding's rows normed in advance, as a stock design can hold it. That unties it."""
+    if not model.config.embedding_norm:
+        return model
+    weights = model.weights
+    readers: dict[str, Callable[[], Tensor]] = {name: partial(weights.__getitem__, name) for name in weights}
+    if model.config.tie_embeddings:
+        readers[HEAD] = readers[EMBEDDING]
+    readers[EMBEDDING] = lambda: normed_rows(weights[EMBEDDING])
+    config = replace(model.config, embedding_norm=False, tie_embeddings=False)
+    return replace(model, config=config, weights=LazyWeights(readers))
+
+
 def fingerprint(model: SavedModel) -> str:
     """A hash of every weight and of the settings that affect the output. The path and the format don't count."""
     size = model.config.parameter_count * next(iter(model.weights.values())).dtype.itemsize
@@ -85,6 +99,7 @@ def fingerprint(model: SavedModel) -> str:
     config["rope_theta"] = float(config["rope_theta"])
     fields = _BEHAVIOUR + (("experts_per_token", "norm_topk_prob") if model.config.n_experts else ())
     fields += ("window", "full_attention_every") if model.config.window else ()
+    fields += ("embedding_norm",) if model.config.embedding_norm else ()
     digest = hashlib.sha256(json.dumps([config[field] for field in fields], sort_keys=True).encode())
     for name in sorted(model.weights):
         weight = model.weights[name].detach().contiguous()

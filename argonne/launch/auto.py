@@ -27,8 +27,9 @@ def auto_preset(flags: Flags, tokens: int, vocab_size: int, hardware: Hardware) 
     def config_of(values: Flags) -> ArgonneConfig:
         return ArgonneConfig(**only(ModelOptions, values), vocab_size=vocab_size)
 
-    experts: Flags = {name: flags[name] for name in ("n_experts", "experts_per_token") if name in flags}
-    trainable = [n for n in _WIDTHS if _can_train(config_of(layered(_at_width(n), experts)), tokens, hardware)]
+    design: Flags = {name: flags[name] for name in ("n_experts", "experts_per_token") if name in flags}
+    design |= {"arch": "fast"} if flags.get("arch") == "fast" else {}  # its tables take memory
+    trainable = [n for n in _WIDTHS if _can_train(config_of(layered(_at_width(n), design)), tokens, hardware)]
     values = _at_width(flags.get("n_embd") or max(trainable, default=_WIDTHS[0]))
     if (heads := flags.get("n_head", 0)) > 0 and "n_embd" not in flags:
         values["n_embd"] = -(-values["n_embd"] // (2 * heads)) * 2 * heads
@@ -71,12 +72,17 @@ def _at_width(width: int) -> Flags:
 
 def _can_train(config: ArgonneConfig, tokens: int, hardware: Hardware) -> bool:
     fits = 30 * config.parameter_count < sum(hardware.memory)
-    return fits and _token_budget(config, tokens, hardware) >= TOKENS_PER_PARAMETER * config.parameter_count
+    return fits and _token_budget(config, tokens, hardware) >= TOKENS_PER_PARAMETER * _size(config)
+
+
+def _size(config: ArgonneConfig) -> int:
+    """The parameters that need tokens in proportion. Those that are only looked up do not."""
+    return config.parameter_count - config.lookup_parameters
 
 
 def _token_budget(config: ArgonneConfig, tokens: int, hardware: Hardware) -> float:
     """The tokens to train on: one epoch, or more if the model would be undertrained, as far as time allows."""
-    wanted = max(tokens, min(MOST_EPOCHS * tokens, 5 * TOKENS_PER_PARAMETER * config.parameter_count))
+    wanted = max(tokens, min(MOST_EPOCHS * tokens, 5 * TOKENS_PER_PARAMETER * _size(config)))
     return min(wanted, _flops_budget(hardware, tokens) / Workload(config, config.block_size, 1).flops_per_token)
 
 

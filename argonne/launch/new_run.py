@@ -31,7 +31,14 @@ from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, gro
 from argonne.settings.options import ModelOptions
 from argonne.settings.presets import DEFAULTS, continuing, finetuning, preset, under_preset
 from argonne.training.job import Progress
-from argonne.training.recipe import Recipe, batch_size_for, longest_warmup_for, lr_for, rescaled_batch_size
+from argonne.training.recipe import (
+    Recipe,
+    batch_size_for,
+    embedding_lr_multiple_for,
+    longest_warmup_for,
+    lr_for,
+    rescaled_batch_size,
+)
 
 if TYPE_CHECKING:
     from argonne.checkpoint.load import Checkpoint
@@ -84,6 +91,8 @@ def from_scratch(flags: Flags, hardware: Hardware) -> ResolvedConfig:
         raise UserError("the auto preset needs the text to choose a size. Give --data, or a --preset.")
     config = _config(flags, vocab_size)
     recipe = make_recipe(flags, corpus, config.n_embd, longest_warmup_for(config.n_embd))
+    if config.embedding_norm:
+        recipe = replace(recipe, embedding_lr_multiple=embedding_lr_multiple_for(recipe.optimizer, config.n_embd))
     return ResolvedConfig(flags, config, recipe, tokenizer, corpus)
 
 
@@ -134,7 +143,7 @@ def from_model(flags: Flags, finetune: bool) -> ResolvedConfig:
 
 
 def _data_version(flags: Flags) -> int:
-    return 1 if "released" in flags else DATA_VERSION
+    return 1 if flags.get("recipe_version") == 1 else DATA_VERSION
 
 
 def _with_untrained_tokens(tuning: Tuning, model: "SavedModel", data: Conversations, tokenizer: Tokenizer) -> Tuning:

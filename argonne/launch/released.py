@@ -1,4 +1,4 @@
-"""Runs that 0.1.0 began. Its presets had other recipes and initial values, and such a run keeps them."""
+"""Runs that an earlier release began. Its presets had other recipes and initial values, and such a run keeps them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,26 +8,40 @@ from argonne.errors import UserError
 from argonne.launch.new_run import sources_of
 from argonne.settings.flags import Flags, only, with_config
 from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions
+from argonne.training.recipe import RECIPE_VERSION
+
+_FIRST_IN = {"small_head_init": 2, "embedding_norm": 3}  # the version of the recipe that added each of these switches
 
 
 def as_begun(flags: Flags, out: Path) -> Flags:
-    """The flags of a run with no checkpoint yet. They change only if 0.1.0 wrote `--config`, or began it in `out`."""
+    """The flags of a run with no checkpoint yet. They change only if an earlier release wrote `--config` or `out`."""
     stored: Flags = {}
     with suppress(UserError):  # then the run is a new one
         stored = with_config(TrainOptions, {"config": str(out / "config.yaml")}) if (out / "run.json").exists() else {}
-    if _is_released(stored) and _is_same_run(flags, stored):
+    if _version_of(stored) < RECIPE_VERSION and _is_same_run(flags, stored):
         log(f"{out} holds a run with no checkpoint yet. It starts again, with the recipe in its config.yaml.")
         if "epochs" in flags or "tokens" in flags:
             del stored["steps"]
         flags = _model_and_recipe(stored) | flags
-    elif not _is_released(flags):
-        return flags
-    return {"small_head_init": False, "released": True} | flags
+        version = _version_of(stored)
+    else:
+        version = _version_of(flags)
+    later = {name: False for name, first in _FIRST_IN.items() if first > version}
+    return later | {"recipe_version": version} | flags
 
 
-def _is_released(settings: Flags) -> bool:
-    """A run's config.yaml has every setting, so one that lacks this setting is older than it."""
-    return {"zero_init", "rope_theta", "shard_above"} <= settings.keys() and "small_head_init" not in settings
+def as_its_release_wrote(settings: Flags) -> Flags:
+    """The settings that are flags, less those that the run's recipe lacks, so that `as_begun` knows it again."""
+    later = {name for name, first in _FIRST_IN.items() if first > settings["recipe_version"] and not settings[name]}
+    hidden = later | {"recipe_version", "embedding_lr_multiple"}
+    return {name: value for name, value in settings.items() if name not in hidden}
+
+
+def _version_of(settings: Flags) -> int:
+    """A run's config.yaml has every setting, so one that lacks a switch is older than it."""
+    if not {"zero_init", "rope_theta", "shard_above"} <= settings.keys() or settings.get("arch") == "fast":
+        return RECIPE_VERSION
+    return min((first - 1 for name, first in _FIRST_IN.items() if name not in settings), default=RECIPE_VERSION)
 
 
 def _is_same_run(flags: Flags, stored: Flags) -> bool:

@@ -24,7 +24,7 @@ from argonne.launch.monitor import Outcome
 from argonne.launch.new_run import ResolvedConfig, from_model, from_scratch, sources_of
 from argonne.launch.plugins import with_plugin
 from argonne.launch.pushes import announce_pushes, check_pushes, push_finished
-from argonne.launch.released import as_begun
+from argonne.launch.released import as_begun, as_its_release_wrote
 from argonne.launch.summary import check_memory, dry_run_json, dry_run_text, summary
 from argonne.launch.trackers import check_trackers
 from argonne.planner.cost_model import Workload
@@ -216,9 +216,7 @@ def _settings(resolved: ResolvedConfig, intervals: Intervals, plan: Plan) -> Fla
     """The contents of config.yaml. Checkpoints hold them and get shared, so uploads and `--on-exit` are left out."""
     settings = sources_of(resolved.flags) | only(ModelOptions, vars(resolved.config))
     settings |= given(resolved.recipe) | vars(intervals)
-    del settings["recipe_version"]
-    if "released" in resolved.flags:  # so that `as_begun` knows it again
-        del settings["small_head_init"]
+    settings = as_its_release_wrote(settings)
     settings |= {"plugin": resolved.flags["plugin"]} if "plugin" in resolved.flags else {}  # a resume never reads it
     if resolved.plugin and resolved.plugin.args:
         settings["plugin_args"] = resolved.plugin.args

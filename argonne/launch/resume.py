@@ -21,7 +21,7 @@ from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import UserError
 from argonne.interop.bases import kept_base
 from argonne.launch.new_run import ResolvedConfig, count_steps, find_origin, sources_of
-from argonne.model.config import VOCABULARY, Yarn
+from argonne.model.config import Yarn
 from argonne.records import from_dict
 from argonne.settings.finetune import TuningOptions, resolve_tuning
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, group, layered, only
@@ -99,7 +99,7 @@ def _compare_flags(flags: Flags, header: Header, recipe: Recipe) -> None:
     fixed |= {
         "preset": header.settings.get("preset", "auto"),
         "vocab_size": header.settings.get("vocab_size", header.config.vocab_size),
-        "embedding_lr": recipe.embedding_lr or recipe.lr,
+        "embedding_lr": recipe.embedding_lr or recipe.lr * recipe.embedding_lr_multiple,
         "yarn": header.settings.get("yarn", isinstance(header.config.rope_scaling, Yarn)),
     }
     parent = header.settings.get("branch_from")  # compared by name, since it may be gone
@@ -113,7 +113,7 @@ def _compare_flags(flags: Flags, header: Header, recipe: Recipe) -> None:
     if method := only(TuningOptions, flags):
         method = only(TuningOptions, header.settings) | method
         tuning = resolve_tuning(group(TuningOptions, method), header.config, grown=False)
-        added = set(VOCABULARY) if "add_tokens" in header.settings else set()
+        added = set(header.config.vocabulary_matrices) if "add_tokens" in header.settings else set()
         same = set(tuning.unfrozen or ()) | added == set(header.tuning.unfrozen or ()) | added
         if not same or (tuning.lora, tuning.quantize) != (header.tuning.lora, header.tuning.quantize):
             before = " ".join(

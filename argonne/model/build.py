@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from argonne.errors import UserError
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
 from argonne.model.edit import Edit, apply_edit, named_tensors, stock_name, tied_names, training_only_names
+from argonne.model.fast import make_fast
 from argonne.model.gpt import GPT, Block, Embedding, Head
 from argonne.model.lora import LoRALinear, initial_adapter_value
 from argonne.model.quantization import QuantizedLinear
@@ -34,9 +35,11 @@ def initial_value(config: ArgonneConfig, name: str, shape: torch.Size, seed: int
     if name == "head.norm.weight" and config.small_head_init:
         # The first logits would grow with the width: under a tied head, a token's own is 0.02 times the width.
         return torch.full(shape, min(1.0, 192 / config.n_embd))
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", ".key_smear.weight")):
         return torch.ones(shape)
-    if name.endswith("bias") or (config.zero_init and name.endswith(("attention.output.weight", ".down.weight"))):
+    if name.endswith(("bias", ".smear.weight")) or (
+        config.zero_init and name.endswith(("attention.output.weight", ".down.weight"))
+    ):
         return torch.zeros(shape)
     return torch.empty(shape).normal_(std=0.02, generator=generator)
 
@@ -52,6 +55,13 @@ class _SkipNormalInit(TorchFunctionMode):
 def on_meta_device() -> Iterator[None]:
     with torch.device("meta"), _SkipNormalInit():
         yield
+
+
+def apply_design(model: GPT) -> GPT:
+    """gpt.py builds `fast` as `modern`, and this adds the rest. Call it on the meta device, after the constructor."""
+    if model.config.arch == "fast":
+        make_fast(model)
+    return model
 
 
 def init_added_tensors(model: GPT, seed: int) -> None:
@@ -100,7 +110,7 @@ def table_names(model: GPT) -> set[str]:
 def build_model(config: ArgonneConfig, tuning: Tuning, seed: int, edit: Edit | None = None) -> GPT:
     """A model on the meta device, with the adapters, frozen weights and quantized layers that `tuning` asks for."""
     with on_meta_device():
-        model = GPT(config)
+        model = apply_design(GPT(config))
     init_added_tensors(model, seed)
     if edit:
         apply_edit(model, edit, seed)

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from argonne.errors import UserError
 
-Arch = Literal["classic", "modern"]
+Arch = Literal["classic", "modern", "fast"]
 
-EMBEDDING, HEAD = VOCABULARY = ("embedding.tokens.weight", "head.output.weight")  # they have a row for each token
+EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"
+
+VALUE_SCALE = 12.0  # times a row of a value table, in `fast`. So the table starts and learns as the embedding does
+_MOST_TABLES = 3  # each costs as much memory, optimizer time and all-reduce as an embedding
 
 CPU_BLOCK = 128  # the queries in one block of the CPU's blockwise attention
 
@@ -43,7 +46,7 @@ class Yarn:
 
 @dataclass(frozen=True)
 class ArgonneConfig:
-    """`classic` is GPT-2's design, and `modern` is Llama's. The defaults are the original Argonne's."""
+    """`classic` is GPT-2's design, `modern` is Llama's, and `fast` adds to that. The defaults are the original's."""
 
     vocab_size: int = 12000
     block_size: int = 2048
@@ -69,6 +72,7 @@ class ArgonneConfig:
     norm_topk_prob: bool = _DERIVED  # scale a token's shares to a sum of 1, unless it has only one expert
     window: int = 0  # the tokens that attention sees, counting the query's own; 0 is the whole context
     full_attention_every: int = 0  # every so many layers, the last has no window; 0 is never
+    embedding_norm: bool = False  # scale each token's row to an RMS of 1
 
     def __post_init__(self) -> None:
         self._check_sizes("vocab_size", "block_size", "n_layer", "n_head", "n_embd")
@@ -115,8 +119,10 @@ class ArgonneConfig:
                 raise UserError(f"{name} is {width}, but with experts it must be a multiple of 8.")
 
     def _check_parts(self) -> None:
-        if self.arch not in ("classic", "modern"):
-            raise UserError(f"arch is {self.arch!r}, but must be 'classic' or 'modern'.")
+        if self.arch not in get_args(Arch):
+            raise UserError(f"arch is {self.arch!r}, but must be 'classic', 'modern' or 'fast'.")
+        if self.arch == "fast" and self.qkv_bias:
+            raise UserError("a fast model has no qkv_bias. Drop it, or use arch 'modern'.")
         if not 0 <= self.dropout < 1:
             raise UserError(f"dropout is {self.dropout}, but must be at least 0 and below 1.")
         if self.n_head % self.n_kv_head:
@@ -143,6 +149,21 @@ class ArgonneConfig:
     @property
     def classic(self) -> bool:
         return self.arch == "classic"
+
+    @property
+    def table_layers(self) -> range:
+        """The layers with a value table, in `fast`: the last, and others evenly spaced before it."""
+        stride = max(2, -(-self.n_layer // _MOST_TABLES))
+        return range(self.n_layer - 1, -1, -stride) if self.arch == "fast" else range(0)
+
+    @property
+    def value_tables(self) -> tuple[str, ...]:
+        return tuple(f"blocks.{layer}.attention.value_table.weight" for layer in self.table_layers)
+
+    @property
+    def vocabulary_matrices(self) -> tuple[str, ...]:
+        """The parameters that have a row for each token."""
+        return EMBEDDING, HEAD, *self.value_tables
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """The [out, in] shape of each matrix in a block, by its name there. Each expert has the MLP's three."""
@@ -179,7 +200,11 @@ class ArgonneConfig:
         shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, self.n_embd)}
         if self.classic:
             shapes["embedding.positions.weight"] = (self.block_size, self.n_embd)
+        if self.arch == "fast":
+            shapes["embedding.smear.weight"] = (self.n_embd,)
+            block["attention.key_smear.weight"] = (self.head_dim,)
         shapes |= {f"blocks.{layer}.{name}": shape for layer in range(self.n_layer) for name, shape in block.items()}
+        shapes |= dict.fromkeys(self.value_tables, (self.vocab_size, self.n_kv_head * self.head_dim))
         shapes |= norm("head.norm")
         if not self.tie_embeddings:
             shapes[HEAD] = (self.vocab_size, self.n_embd)
@@ -188,6 +213,12 @@ class ArgonneConfig:
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for shape in self.parameter_shapes().values())
+
+    @property
+    def lookup_parameters(self) -> int:
+        """Those that take part in no matmul: the value tables', and an untied embedding's."""
+        tables = len(self.table_layers) * self.n_kv_head * self.head_dim
+        return self.vocab_size * (tables + (0 if self.tie_embeddings else self.n_embd))
 
     @property
     def idle_parameters(self) -> int:

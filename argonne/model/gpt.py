@@ -25,6 +25,7 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0  # the caller advances it once the new tokens have passed through every layer
+        self.states: dict[object, Tensor] = {}  # whatever else a layer keeps from token to token, changed in place
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,6 +92,11 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+def normed_rows(x: Tensor) -> Tensor:
+    """The embedding's norm. It has no weight, and acts on each token's row alone, so an export folds it in."""
+    return F.normalize(x, dim=-1, eps=1e-6) * x.shape[-1] ** 0.5
 
 
 def make_norm(config: ArgonneConfig, width: int) -> nn.Module:
@@ -181,11 +187,14 @@ class Embedding(nn.Module):
     def __init__(self, config: ArgonneConfig) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocab_size, config.n_embd)
+        self.normed = config.embedding_norm
         self.positions = nn.Embedding(config.block_size, config.n_embd) if config.classic else None
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, ids: Tensor, inputs: LayerInputs) -> Tensor:
         x = self.tokens(ids)  # [batch, time, n_embd]
+        if self.normed:
+            x = normed_rows(x)
         if self.positions is not None:
             x = x + self.positions(inputs.positions)
         return self.dropout(x)

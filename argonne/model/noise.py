@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +23,7 @@ _TOLERANCE = 1e-3  # between two machines' logits, which have a deviation of abo
 _STOCK_LOGITS = {
     "classic": (0.63378, -0.53113, 1.00086, 1.00414),
     "modern": (-0.14632, 1.13212, 1.41411, 0.07312),
+    "fast": (-0.76304, -1.28475, -0.05295, -2.01417),
     "experts": (0.25536, -1.10328, -0.56659, 1.1591),
 }
 
@@ -102,8 +102,8 @@ def same_logits(found: Sequence[float], stored: Sequence[float]) -> bool:
 
 def has_stock_source(config: ArgonneConfig) -> bool:
     """Whether the code under argonne/model/ still computes what a Hugging Face model of this design does."""
-    design = "experts" if config.n_experts else config.arch
-    return same_logits(summary_of_source(design), _STOCK_LOGITS[design])
+    designs = [config.arch, "experts"] if config.n_experts else [config.arch]
+    return all(same_logits(summary_of_source(design), _STOCK_LOGITS[design]) for design in designs)
 
 
 def summary_of_source(design: str) -> tuple[float, ...]:
@@ -113,7 +113,6 @@ def summary_of_source(design: str) -> tuple[float, ...]:
 
 def _tiny_config(design: str) -> ArgonneConfig:
     classic = ArgonneConfig(vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
-    if design == "classic":
-        return classic
-    own: dict[str, Any] = {"n_experts": 2, "experts_per_token": 2} if design == "experts" else {}
-    return replace(classic, arch="modern", qk_norm=True, **own)
+    modern = replace(classic, arch="modern", qk_norm=True)
+    experts = replace(modern, n_experts=2, experts_per_token=2)
+    return {"classic": classic, "modern": modern, "fast": replace(modern, arch="fast"), "experts": experts}[design]

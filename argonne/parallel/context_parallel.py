@@ -11,15 +11,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from argonne.model.gpt import Attention, LayerInputs
-from argonne.parallel.mesh import Mesh, rank_in
-from argonne.parallel.sharding import all_to_all
+from argonne.model.fast import FastAttention, FastEmbedding, Smear
+from argonne.model.gpt import Attention, KVCache, LayerInputs
+from argonne.parallel.mesh import Group, Mesh, rank_in, size_of
+from argonne.parallel.sharding import all_to_all, mix_in
 
 
 def apply_cp(stage: nn.Module, mesh: Mesh) -> None:
     for attention in stage.modules():
         if isinstance(attention, Attention):
             vars(attention)["attend"] = partial(_attend_to_whole_sequences, mesh, attention.attend)
+
+
+def join_smears(stage: nn.Module, mesh: Mesh) -> None:
+    """Let a smear reach across the edge of a chunk. Keys are split by `cp` alone, since `tp` has gathered them."""
+    for module in stage.modules():
+        if isinstance(module, FastEmbedding) and mesh.sequence_group:
+            mix_in(module.smear, _AcrossChunks, mesh=mesh, group=mesh.sequence_group)
+        if isinstance(module, FastAttention) and mesh.cp_group:
+            mix_in(module.key_smear, _AcrossChunks, mesh=mesh, group=mesh.cp_group)
+
+
+class _AcrossChunks(Smear):
+    mesh: Mesh
+    group: Group
+
+    def row_before(self, x: Tensor, cache: KVCache | None) -> Tensor:
+        """The last row of the rank before. What the first rank gets stands before position 0, and is masked."""
+        if self.mesh.generating:
+            return super().row_before(x, cache)
+        last_rows = all_to_all(x[None, :, -1:].expand(size_of(self.group), *x[:, -1:].shape), self.group)
+        return last_rows[rank_in(self.group) - 1]
 
 
 def chunk_of(inputs: LayerInputs, mesh: Mesh) -> LayerInputs:

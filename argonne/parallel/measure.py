@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from argonne.errors import UserError
-from argonne.model.build import on_meta_device
+from argonne.model.build import apply_design, on_meta_device
 from argonne.model.edit import parts_of, takes_inputs
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
@@ -43,7 +43,7 @@ class _FusedKernels(TorchFunctionMode):
 def measure_edit(model: GPT, block_size: int) -> EditedModel:
     """Each part is compared with the stock one, since the planner has finer figures for that than a count gives."""
     with on_meta_device():
-        stock = [part for _, part in parts_of(GPT(model.config))]
+        stock = [part for _, part in parts_of(apply_design(GPT(model.config)))]
     parts, known, blocker = [], dict[type, _Counts](), None
     shape = embedded = usual = torch.Size([1, block_size, model.config.n_embd])
     for index, ((prefix, part), plain) in enumerate(zip(parts_of(model.to("meta")), stock, strict=True)):

@@ -22,7 +22,7 @@ from argonne.model.build import stored_tensors
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
-from argonne.parallel.context_parallel import apply_cp
+from argonne.parallel.context_parallel import apply_cp, join_smears
 from argonne.parallel.devices import compute_dtype, oom_message, tune_allocator
 from argonne.parallel.expert_parallel import ExpertParallel, apply_ep
 from argonne.parallel.mesh import Mesh
@@ -108,6 +108,7 @@ def apply_fp8(stage: Stage, plan: Plan) -> None:
 def apply_axes(stage: Stage, mesh: Mesh, splits_vocabulary: bool) -> Placements:
     """Expert, context and tensor parallelism. A tensor that none of them splits is replicated over the stage."""
     placements = defaultdict(lambda: Placement(mesh.stage_group), apply_ep(stage, mesh))
+    join_smears(stage, mesh)
     if mesh.cp > 1:
         apply_cp(stage, mesh)
     if mesh.tp > 1:

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from argonne.kernels.cross_entropy import fused_head_loss, linear_logprobs
 from argonne.model.config import chunk_rows
-from argonne.model.gpt import MLP, Attention
+from argonne.model.fast import FastAttention
+from argonne.model.gpt import MLP, Attention, LayerInputs
 from argonne.model.lora import LoRALinear
 from argonne.parallel.context_parallel import repeat_heads
 from argonne.parallel.mesh import Mesh
@@ -34,6 +35,10 @@ def apply_tp(stage: Any, mesh: Mesh, splits_vocabulary: bool) -> Placements:
                 columns += [sublayer.key, sublayer.value]
             else:
                 vars(sublayer)["attend"] = partial(_attend_with_own_heads, mesh, sublayer.attend)
+            if isinstance(sublayer, FastAttention):
+                mix_in(sublayer, _GatheredTokens, mesh=mesh)
+                if sublayer.value_table is not None and sublayer.value in columns:
+                    placements[sublayer.value_table.weight] = by_input
         elif isinstance(sublayer, MLP):
             columns, row = list(filter(None, (sublayer.gate, sublayer.up))), sublayer.down
         else:
@@ -80,6 +85,16 @@ class _SequenceParallel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _gather(super().forward(x), self.mesh)
+
+
+class _GatheredTokens(FastAttention):
+    """Its projections read the ids and positions of the sequence that its norm has gathered."""
+
+    mesh: Mesh
+
+    def project(self, h: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor, Tensor]:
+        ids, positions = (_gather(x.contiguous(), self.mesh) for x in (inputs.ids, inputs.positions))
+        return super().project(h, inputs._replace(ids=ids, positions=positions))
 
 
 class _RowParallel(nn.Module):

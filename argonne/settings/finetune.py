@@ -12,7 +12,7 @@ from tyro.conf import arg
 
 from argonne.errors import UserError
 from argonne.interop.hf_config import MODULES, hf_name
-from argonne.model.config import EMBEDDING, VOCABULARY, ArgonneConfig
+from argonne.model.config import EMBEDDING, ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.records import Given
 from argonne.settings.yaml_file import read_yaml
@@ -50,7 +50,7 @@ def resolve_tuning(options: TuningOptions, config: ArgonneConfig, grown: bool) -
     names = _hf_names(config)
     unfrozen = {name for item in options.unfreeze or () for name in _unfrozen_by(item, names)}
     if grown:
-        unfrozen |= set(VOCABULARY)
+        unfrozen |= set(config.vocabulary_matrices)
     if lora:
         _check_fits_adapter(unfrozen, lora, config)
     return Tuning(lora, options.quantize, tuple(name for name in config.parameter_shapes() if name in unfrozen))

@@ -114,8 +114,10 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Flags:
     }
     if changes("n_experts") and bool(upper["n_experts"]) != bool(lower.get("n_experts")):
         outdated |= {"mlp_width", "experts_per_token"}
-    if "arch" in lower and changes("arch"):
-        outdated |= {"n_experts", "experts_per_token"}
+    if upper.get("tie_embeddings"):  # an export with the norm folded in could not stay tied
+        outdated.add("embedding_norm")
+    if "arch" in lower and changes("arch") and "classic" in (lower["arch"], upper["arch"]):
+        outdated |= {"n_experts", "experts_per_token", "embedding_norm", "window", "full_attention_every"}
         outdated |= {"n_kv_head", "mlp_width", "qk_norm", "zero_init", "rope_theta", "tie_embeddings"}
     return {name: value for name, value in lower.items() if name not in outdated} | dict(upper)
 

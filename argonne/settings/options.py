@@ -23,7 +23,7 @@ class ModelOptions:
     """The model's shape. The preset fills in the rest."""
 
     arch: Given[Arch] = None
-    """GPT-2's design, or Llama's."""
+    """GPT-2's design, Llama's, or fast: Llama's with additions that reach a loss sooner, but make it no stock model."""
     n_layer: Given[int] = None
     """Blocks, each an attention and an MLP."""
     n_head: Given[int] = None
@@ -48,6 +48,8 @@ class ModelOptions:
     """The dropout probability."""
     tie_embeddings: Given[bool] = None
     """Use one matrix for the embedding and the head."""
+    embedding_norm: Given[bool] = None
+    """Scale each token's embedding to an RMS of 1. An export has that folded in."""
     qk_norm: Given[bool] = None
     """Normalise each head's queries and keys."""
     zero_init: Given[bool] = None
@@ -77,7 +79,7 @@ class OptimizationOptions:
     lr: Given[float] = None
     """The peak learning rate. By default it follows from the width, the batch and the length."""
     embedding_lr: Given[float] = None
-    """The peak learning rate of the embeddings, and so of a tied head. Default: --lr."""
+    """The peak learning rate of the embeddings, and so of a tied head. By default a multiple of --lr."""
     lr_schedule: Given[LrSchedule] = None
     """wsd is warmup-stable-decay."""
     warmup_steps: Given[int] = None

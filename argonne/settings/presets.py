@@ -68,7 +68,8 @@ def preset(name: str) -> Flags:
         "qk_norm": True,
         "zero_init": True,
         "small_head_init": True,
-        "tie_embeddings": flags["n_embd"] < 2048,
+        "tie_embeddings": False,
+        "embedding_norm": True,
         "optimizer": "muon",
         "lr_schedule": "wsd" if flags["tokens"] >= 2e9 else "linear",
     }

@@ -91,7 +91,7 @@ class Optimizer:
     @torch.no_grad()
     def _update(self) -> None:
         for (decays, lr_scale), names in self._adamw_groups.items():
-            self._adamw_step(names, self._lr * lr_scale, self._recipe.weight_decay * decays)
+            self._adamw_step(names, self._lr * lr_scale, self._recipe.weight_decay_at(lr_scale) * decays)
         for (shape, placement), names in self._muon_groups.items():
             holders = self._holders(self._shards[names[0]]) if len(shape) == 2 else None
             count = muon_stack_size(shape.numel() * size_of(placement.shards), size_of(holders))

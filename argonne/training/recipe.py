@@ -27,8 +27,9 @@ class Recipe:
     beta2: float
     grad_clip: float
     seed: int
-    embedding_lr: float | None = None  # None follows `lr`
+    embedding_lr: float | None = None  # None is `embedding_lr_multiple` times `lr`
     z_loss: float = 0.0
+    embedding_lr_multiple: float = 1.0  # this and the version are no flags
     recipe_version: int = RECIPE_VERSION
 
     @property
@@ -46,7 +47,13 @@ class Recipe:
 
     def lr_scale(self, name: str, tables: Collection[str] = ()) -> float:
         """A parameter's lr, as a multiple of the schedule's."""
-        return self.embedding_lr / self.lr if self.embedding_lr and self.is_embedding(name, tables) else 1.0
+        if not self.is_embedding(name, tables):
+            return 1.0
+        return self.embedding_lr / self.lr if self.embedding_lr else self.embedding_lr_multiple
+
+    def weight_decay_at(self, lr_scale: float) -> float:
+        """Every matrix shrinks by the same share a step, or a high lr would soon erase the rows of rare tokens."""
+        return self.weight_decay if self.recipe_version < 3 else self.weight_decay / lr_scale
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The decay reaches its floor just after the last one, so that no step is wasted."""
@@ -59,6 +66,8 @@ class Recipe:
 
 
 # The rules start from `toy`, which is tuned: width 128, and 2M tokens in steps of 2,048, with Muon at 8e-3.
+
+_ADAMW_SHARE = 3 / 8  # of Muon's lr
 
 
 def batch_size_for(tokens: float, usual_block_size: int, block_size: int) -> int:
@@ -77,7 +86,13 @@ def lr_for(optimizer: OptimizerName, n_embd: int, batch_tokens: int, steps: int)
     """The peak lr, to two digits. It falls with the width and a long run's length, and rises with the batch."""
     tokens = batch_tokens * max(steps, 1000)  # fewer steps are no reason for a higher lr
     lr = min(0.02, 8e-3 * (128 / n_embd) * (batch_tokens / 2048) ** 0.5 * min(1, 25e6 / tokens) ** (1 / 3))
-    return float(f"{lr if optimizer == 'muon' else lr * 3 / 8:.2g}")
+    return float(f"{lr if optimizer == 'muon' else lr * _ADAMW_SHARE:.2g}")
+
+
+def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:
+    """For a normed embedding. A looked-up row has no fan-in, so its lr need not fall with the width."""
+    multiple = min(max(n_embd / 64, 1), 8)
+    return multiple if optimizer == "muon" else multiple / _ADAMW_SHARE
 
 
 def longest_warmup_for(n_embd: int) -> int:
