@@ -62,6 +62,8 @@ def write_gguf(model: SavedModel, path: Path, dtype: str | None = None) -> None:
     """Write `path`, one tensor at a time. `dtype` is fp32, bf16, fp16 or q8_0, and by default the weights' own."""
     model = fold_embedding_norm(model)
     config = model.config
+    if config.arch == "fast":
+        raise UserError("llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a folder instead.")
     _check_destination(path)
     if model.tokenizer is None:
         raise UserError("a GGUF file holds its tokenizer, and this model has none. Put its tokenizer.json beside it.")
@@ -112,10 +114,6 @@ def _check_destination(path: Path) -> None:
 
 def _architecture(config: ArgonneConfig) -> str:
     """llama.cpp's name for the model's design. Raises a UserError for a variant that it doesn't implement."""
-    if config.arch == "fast":
-        raise UserError(
-            "llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a Hugging Face folder."
-        )
     name = hf_family(config).replace("_", "")
     if config.window and config.window < config.block_size:
         raise UserError(f"llama.cpp's {name} has no sliding window. Export a Hugging Face folder.")

@@ -140,7 +140,7 @@ class Attention(nn.Module):
             k, v = inputs.cache.extend(self.layer, k, v)
         dropout = self.attention_dropout if self.training else 0.0
         mask = inputs.mask if self.window is None else inputs.window_mask
-        causal = mask is None and q.shape[2] > 1  # a single new token sees the whole cache
+        causal = q.shape[2] > 1 and mask is None  # a single new token sees the whole cache
         y = self.attend(q, k, v, mask, dropout, causal, enable_gqa=self.grouped)
         return x + self.dropout(self.output(y.transpose(1, 2).flatten(2)))
 

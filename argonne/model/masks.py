@@ -30,14 +30,18 @@ def mask_rows(is_visible: MaskFunction, positions: Tensor, window: int | None) -
 
 def is_causal(is_visible: MaskFunction, time: int, window: int | None, device: torch.device) -> bool:
     """Whether each token of an unpacked sequence sees exactly itself and those before it."""
-    if device.type == "meta":
-        device = torch.device("cpu")
-    rounded = 1 << (time - 1).bit_length()  # so that a growing cache has few shapes
-    return _is_causal(is_visible, rounded, window, device)
+    rounded = 1
+    while rounded < time:  # so that a growing cache, or a compiled model's dynamic length, has few shapes
+        rounded *= 2
+    return _constant_answer(is_visible, rounded, window, torch.device("cpu") if device.type == "meta" else device)
+
+
+def _constant_answer(is_visible: MaskFunction, time: int, window: int | None, device: torch.device) -> bool:
+    return _is_causal(is_visible, time, window, device)
 
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler into every eager run.
-vars(is_causal)["_dynamo_marked_constant"] = True
+vars(_constant_answer)["_dynamo_marked_constant"] = True
 
 
 @cache

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from argonne.interop.saved_model import SavedModel
+from argonne.model.build import apply_design
 from argonne.model.config import ArgonneConfig, RopeScaling, Yarn
 from argonne.model.gpt import GPT
 
@@ -47,7 +48,7 @@ def random_model(variant="llama", tokenizer=None, seed=0, **changes):
 
 
 def gpt_of(saved):
-    model = GPT(saved.config)
+    model = apply_design(GPT(saved.config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(saved.weights[name])

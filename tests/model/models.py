@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from argonne.model.build import Materializer, build_model, seed_for
+from argonne.model.build import Materializer, apply_design, build_model, seed_for
 from argonne.model.config import ArgonneConfig, RopeScaling
 from argonne.model.gpt import GPT
 from argonne.model.tuning import Tuning
@@ -17,6 +17,7 @@ KINDS = {
     "classic-tied": ArgonneConfig(**_SIZE | {"vocab_size": 51}, tie_embeddings=True, gelu="tanh"),
     "modern": ArgonneConfig(**_SIZE, arch="modern", n_kv_head=2, tie_embeddings=True),
     "modern-qk-norm": ArgonneConfig(**_SIZE, arch="modern", n_kv_head=1, head_dim=10, qk_norm=True, mlp_width=30),
+    "fast": ArgonneConfig(**_SIZE, arch="fast", n_kv_head=2, qk_norm=True, embedding_norm=True, window=5),
     "modern-biased": ArgonneConfig(**_SIZE, arch="modern", qkv_bias=True, rope_scaling=RopeScaling(8, 1, 4, 32)),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -33,7 +34,7 @@ def randomize(model):
 
 def tiny_gpt(kind="modern", **changes):
     with torch.random.fork_rng(devices=[]):
-        return randomize(GPT(dataclasses.replace(KINDS[kind], **changes)))
+        return randomize(apply_design(GPT(dataclasses.replace(KINDS[kind], **changes))))
 
 
 def materialized(config, tuning=None, weights=None, frozen_dtype=torch.float32, modules=lambda model: [model]):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from argonne.errors import UserError
+from argonne.model.build import apply_design
 from argonne.model.config import ArgonneConfig
 from argonne.model.gpt import GPT
 from argonne.records import from_dict
@@ -30,7 +31,7 @@ def test_smollm2s_shape_has_its_parameter_count():
 
 @each_kind
 def test_parameter_shapes_are_the_model_s(kind):
-    shapes = {name: tuple(parameter.shape) for name, parameter in GPT(KINDS[kind]).named_parameters()}
+    shapes = {name: tuple(parameter.shape) for name, parameter in apply_design(GPT(KINDS[kind])).named_parameters()}
     assert KINDS[kind].parameter_shapes() == shapes
 
 
@@ -47,7 +48,7 @@ def test_a_config_survives_plain_data(kind):
         ({"n_layer": 0}, "n_layer is 0"),
         ({"block_size": 1.5}, "block_size is 1.5"),
         ({"mlp_width": -1}, "mlp_width is -1"),
-        ({"arch": "llama"}, "'classic' or 'modern'"),
+        ({"arch": "llama"}, "'modern' or 'fast'"),
         ({"dropout": 1.0}, "dropout is 1.0"),
         ({"dropout": float("nan")}, "dropout is nan"),
         ({"arch": "modern", "n_kv_head": 5}, "n_kv_head 5 does not divide n_head 24"),

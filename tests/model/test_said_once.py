@@ -29,7 +29,7 @@ from argonne.parallel.mesh import Mesh
 from argonne.planner.plan import Plan
 from tests.model.models import assert_close, materialized, random_ids, randomize
 
-MODERN = ArgonneConfig(50, 64, 2, 2, 16, arch="modern", qk_norm=True, mlp_width=16)
+MODERN = ArgonneConfig(50, 64, 2, 2, 16, arch="modern", qk_norm=True, mlp_width=16, embedding_norm=True)
 CONFIGS = {
     "LayerNorm.forward": replace(MODERN, arch="classic", qk_norm=False),
     "MoE": replace(MODERN, n_experts=4, experts_per_token=2, norm_topk_prob=True),
@@ -85,6 +85,7 @@ EDITS = {
     "is_visible": windowed,
     "rope_tables": on_result(first_bent),
     "apply_rope": BEND,
+    "normed_rows": BEND,
     "make_norm": on_result(large_eps),
     **{f"{name}.forward": BEND for name in ("RMSNorm", "LayerNorm", "Attention", "SwiGLU", "MLP", "Block")},
     **{f"{name}.forward": BEND for name in ("Embedding", "Head")},

@@ -36,6 +36,7 @@ MODELS = {
     "classic": ArgonneConfig(51, TIME, 2, 4, 64, arch="classic", dropout=0.0),
     "experts": replace(MODERN, n_experts=4, experts_per_token=2),
     "idle experts": replace(MODERN, n_experts=8, experts_per_token=2),
+    "fast": replace(MODERN, arch="fast", embedding_norm=True, tie_embeddings=False, window=9, full_attention_every=2),
     "lora": MODERN,
     "token rows": MODERN,
 }
@@ -62,9 +63,16 @@ QUICK = [
     case("experts", ep=2, pp=2),
     case("experts", ep=2, tp=2, fsdp=True),
     case("idle experts", ep=4),
+    case("fast", tp=2, cp=2),
 ]
 SLOW = [
     case("modern", cp=4),
+    case("fast", tp=4),
+    case("fast", pp=4, activation_checkpointing=True),
+    case("fast", pp=2, schedule="zero-bubble"),
+    case("fast", cp=2, pp=2, fsdp=True),
+    case("fast", pp=2, precision="fp8"),
+    case("fast", cp=2, pp=2, schedule="zero-bubble", compile=True),
     case("modern", tp=2, fsdp=True),
     case("lora", tp=2),
     case("modern", tp=2),
@@ -129,14 +137,16 @@ def engine_for(case, control, meshes):
     if (degrees := (plan.pp, plan.cp, plan.tp, plan.ep)) not in meshes:
         meshes[degrees] = Mesh(plan, control, CPU)
     model, weights = build_model(config, tuning_of(case.model), 0), starting_weights(case.model)
-    return Engine(model, plan, meshes[degrees], weights, 0, partial(uses_muon, MUON), Z_LOSS)
+    return Engine(
+        model, plan, meshes[degrees], weights, 0, partial(uses_muon, MUON, tables=config.value_tables), Z_LOSS
+    )
 
 
 def run(case, control, meshes, folder):
     """Two steps, then each kind of inference. The rank's part of a checkpoint is left in `folder`."""
     engine, steps = engine_for(case, control, meshes), []
     shards, owned = engine.gradients.shards, engine.gradients.owned
-    optimizer = Optimizer(shards, MUON, engine.mesh, engine.plan)
+    optimizer = Optimizer(shards, MUON, engine.mesh, engine.plan, engine.config.value_tables)
     for step in (1, 2):
         with Collectives(step == 2 and not engine.plan.compile) as recorded:
             steps += [*engine.forward_backward(batch_for(step), 4.0), *engine.added_losses().values()]

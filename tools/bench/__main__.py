@@ -19,6 +19,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all but gpu)")
     parser.add_argument("--text", type=Path, help="UTF-8 text for quality and prepare (default: Python's own source)")
     parser.add_argument("--conversations", type=Path, help="JSON Lines for finetune, which is left out without them")
+    parser.add_argument(
+        "--corpora", type=Path, nargs="+", default=[], help="for recipe, which tunes on the first alone"
+    )
+    parser.add_argument("--sizes", nargs="+", default=[], choices=("small", "toy", "vocabulary"), help="for recipe")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, no compiling: checks the harness only")
     parser.add_argument("--rounds", type=int, help="how often each contestant runs (default: 1 to 3, by suite)")
     parser.add_argument("--fp32", action="store_true", help="in train, generate and experts, use fp32 rather than bf16")
@@ -29,7 +33,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--rounds must be at least 1.")
     if "finetune" in options.suites and not options.conversations:
         parser.error("finetune needs --conversations FILE.")
-    for path in filter(None, (options.text, options.conversations)):
+    for path in filter(None, (options.text, options.conversations, *options.corpora)):
         try:
             if len(path.read_bytes().decode()) < 10_000:
                 parser.error(f"{path} is too short to measure anything. Give at least 10,000 characters.")
@@ -55,7 +59,8 @@ def main(argv: list[str] | None = None) -> int:
     work = cache_folder() / "bench"  # kept, for what the contestants compile
     work.mkdir(parents=True, exist_ok=True)
     text = (options.text or python_source(work)).absolute()
-    inputs = {
+    inputs: dict[str, list[object]] = {
+        "recipe": [[path.absolute() for path in options.corpora], options.sizes],
         "quality": [text],
         "prepare": [text],
         "finetune": [options.conversations and options.conversations.absolute()],
