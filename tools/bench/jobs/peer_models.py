@@ -113,7 +113,8 @@ class TorchtitanLoss(nn.Module):
             enable_weight_tying=shape["tie_embeddings"],
         )
         self.model = model = Qwen3Model(arguments)
-        model.init_weights()
+        with torch.no_grad():  # as its trainer does, since it writes to the weights in place
+            model.init_weights()
         model.bfloat16()
         if fp8:
             convert_to_float8_training(model.layers, config=Float8LinearConfig(emulate=model.rope_cache.is_cpu))
