@@ -1,7 +1,7 @@
 """The training comparison on every GPU of this machine. `--quick` rehearses it on two CPU workers if there is none."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,28 +22,54 @@ WORKLOADS = (
     Workload("Modern 1B", shape("modern", 22, 32, 2048, 2048, 32768, n_kv_head=4, mlp_width=5632), batch_size=32),
 )
 
-# Against torchtitan: a preset's shape, the batch for each device, the micro-batch and the precision.
+
+@dataclass(frozen=True)
+class Match:
+    """Argonne and torchtitan on a preset's shape, at one micro-batch and in one precision."""
+
+    preset: str
+    batch_size: int  # for each device
+    micro_batch_size: int
+    precision: str
+    optimizer: str = "adamw"  # ours
+    log_every: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.preset}, micro-batch {self.micro_batch_size}, {self.precision}"
+
+    def workload(self, workers: int, quick: bool) -> Workload:
+        config = ArgonneConfig(**only(ArgonneConfig, preset(self.preset)))
+        workload = Workload(self.preset, config, self.batch_size * workers)
+        return workload.shrunk() if quick else workload
+
+    def modes(self, quick: bool) -> tuple[Mode, Mode]:
+        """Ours, and then torchtitan's."""
+        theirs = Mode("torchtitan", not quick, micro_batch_size=self.micro_batch_size, precision=self.precision)
+        return replace(theirs, who=US, optimizer=self.optimizer), theirs
+
+
 MATCHES = (
-    ("1b", 64, 8, "bf16"),
-    ("1b", 64, 8, "fp8"),
-    ("1b", 64, 2, "bf16"),
-    ("1b", 64, 2, "fp8"),
-    ("1b", 64, 1, "bf16"),
-    ("125m", 64, 16, "bf16"),
-    ("125m", 64, 2, "bf16"),
-    ("10m", 32, 32, "bf16"),
+    Match("1b", 64, 8, "bf16"),
+    Match("1b", 64, 8, "fp8"),
+    Match("1b", 64, 2, "bf16"),
+    Match("1b", 64, 2, "fp8"),
+    Match("1b", 64, 1, "bf16"),
+    Match("125m", 64, 16, "bf16"),
+    Match("125m", 64, 2, "bf16"),
+    Match("10m", 32, 32, "bf16", log_every=40),
 )
 
 
 def against_torchtitan(setup: Setup, quick: bool) -> str:
-    rows, has_fp8 = [], setup.device == "cpu" or detect("cuda").fp8
-    for name, batch_size, size, precision in MATCHES[1:3] if quick else MATCHES:
-        if precision == "fp8" and not has_fp8:
+    has_fp8 = setup.device == "cpu" or detect("cuda").fp8
+    rows = []
+    for match in MATCHES[1:3] if quick else MATCHES:
+        if match.precision == "fp8" and not has_fp8:
             continue
-        workload = Workload(name, ArgonneConfig(**only(ArgonneConfig, preset(name))), batch_size * setup.workers)
-        modes = tuple(Mode(who, not quick, micro_batch_size=size, precision=precision) for who in (US, "torchtitan"))
-        cells = _match(modes, workload.shrunk() if quick else workload, setup, count_rounds(quick, 1))
-        rows.append((name, size, precision, *cells))
+        workload = match.workload(setup.workers, quick)
+        own_setup = replace(setup, log_every=match.log_every)
+        cells = _match(match.modes(quick), workload, own_setup, count_rounds(quick, 1))
+        rows.append((match.preset, match.micro_batch_size, match.precision, *cells))
     return table(("Preset", "Micro-batch", "Precision", "Tokens/s", "torchtitan's", "Ratio"), rows)
 
 

@@ -1,10 +1,13 @@
 """Training speed and memory against the peers, each in every mode that might be its best."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from argonne.checkpoint.format import read_log
+from argonne.training.run_dir import RunState
 from tools.bench import ours
 from tools.bench.machine import MatmulPeak, measure_matmul
 from tools.bench.measure import BenchError, cores, count_rounds, in_turns, run_job
@@ -23,6 +26,7 @@ class Mode:
     micro_batch_size: int | None = None  # this one, and no smaller
     precision: str | None = None  # in place of the machine's fastest
     experts: str | None = None  # transformers' `experts_implementation`
+    optimizer: str = "adamw"  # ours; the peers have only AdamW
 
     def __str__(self) -> str:
         details = ", chunked loss" * self.chunked + ", micro-batches" * self.accumulate
@@ -55,16 +59,21 @@ class Setup:
     steps: int  # timed, after the warm-up
     matmul: MatmulPeak
     work: Path
+    log_every: int = 1  # counts as one step above. `train` logs whole milliseconds, too coarse for a short step
 
 
 @dataclass(frozen=True)
 class Result:
     step_seconds: float
     memory: int = 0  # on a CPU, above the process after its imports
+    notes: tuple[str, ...] = ()  # our plan and our events
 
 
 def our_options(mode: Mode, workload: Workload, setup: Setup) -> dict:
-    options = workload.options(setup.work, setup.warmup + setup.steps) | {
+    steps = (setup.warmup + setup.steps) * setup.log_every
+    options = workload.options(setup.work, steps) | {
+        "log_every": setup.log_every,
+        "optimizer": mode.optimizer,
         "device": setup.device,
         "threads": setup.threads,
         "precision": mode.precision or setup.matmul.precision,
@@ -75,11 +84,33 @@ def our_options(mode: Mode, workload: Workload, setup: Setup) -> dict:
     return options | ({"micro_batch_size": mode.micro_batch_size} if mode.micro_batch_size else {})
 
 
+def train_with_notes(options: dict, work: Path) -> tuple[ours.Run, tuple[str, ...]]:
+    """One fresh run, with its plan and its events. If it fails, the error has its events and the end of its log."""
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        out = Path(folder) / "run"
+        try:
+            run = ours.train_in(out, options | {"max_restarts": 0}, work)
+        except (BenchError, RuntimeError) as error:
+            log = out / "logs/rank0.log"
+            ending = log.read_text(errors="replace")[-3000:] if log.exists() else ""
+            raise BenchError("\n".join([str(error), *_notes(out), ending])) from error
+        return run, _notes(out)
+
+
+def _notes(out: Path) -> tuple[str, ...]:
+    """The plan as the run ended, and its events, such as CUDA graphs that failed."""
+    state = RunState.read(out)
+    plan = [state.plan.describe()] if state else []
+    events = [f"step {entry['step']}: {entry['detail']}" for entry in read_log(out, "events")]
+    return (*plan, *events)
+
+
 def run_ours(mode: Mode, workload: Workload, setup: Setup) -> Result:
-    run = ours.train(our_options(mode, workload, setup), setup.work)
+    run, notes = train_with_notes(our_options(mode, workload, setup), setup.work)
     workload.check_parameters(US, run.parameters)
     baseline = run.memory_after_imports if setup.device == "cpu" else 0
-    return Result(run.step_seconds(setup.warmup), run.peak_memory - baseline)
+    step_seconds = run.step_seconds(setup.warmup) / setup.log_every
+    return Result(step_seconds, run.peak_memory - baseline, notes)
 
 
 def run_peer(mode: Mode, workload: Workload, setup: Setup) -> Result:
@@ -91,7 +122,10 @@ def run_peer(mode: Mode, workload: Workload, setup: Setup) -> Result:
         "batch_size": workload.batch_size,
         "precision": mode.precision or setup.matmul.precision,
         "micro_batch_size": mode.micro_batch_size or setup.micro_batch_size,
-        **{name: getattr(setup, name) for name in ("device", "workers", "warmup", "steps")},
+        "device": setup.device,
+        "workers": setup.workers,
+        "warmup": setup.warmup * setup.log_every,
+        "steps": setup.steps * setup.log_every,
     }
     while True:
         try:
