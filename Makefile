@@ -8,7 +8,7 @@ CORE_TESTS := tests/model tests/kernels tests/parallel tests/checkpoint tests/tr
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all test-floor test-gpu test-slurm soak bench bench-gpu
+.PHONY: demo lint test test-all test-floor test-gpu test-slurm soak bench bench-gpu gpu-report
 
 demo: .venv/core
 	$(BIN)/python -m tools.demo
@@ -44,6 +44,11 @@ bench: .venv/dev .venv-peers/ready
 
 bench-gpu: .venv/dev .venv-peers/ready
 	$(BENCH) gpu
+
+# Peers that can't be installed cost the report only their own figures. QUICK=1 rehearses it at tiny sizes, on a CPU too.
+gpu-report: .venv/core
+	-$(MAKE) .venv-peers/ready
+	$(BIN)/python -m tools.gpu_report $(if $(QUICK),--quick)
 
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

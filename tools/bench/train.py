@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from argonne.checkpoint.format import read_log
 from argonne.training.run_dir import RunState
@@ -114,7 +115,7 @@ def run_ours(mode: Mode, workload: Workload, setup: Setup) -> Result:
 
 
 def run_peer(mode: Mode, workload: Workload, setup: Setup) -> Result:
-    job = {
+    job: dict[str, Any] = {
         "peer": mode.who,
         "compile": mode.compile,
         "chunked": mode.chunked,
