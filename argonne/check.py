@@ -9,7 +9,7 @@ from typing import Any
 
 from argonne.cli import parse, run
 from argonne.console import format_duration, log, plural, printable
-from argonne.launch.check_job import CheckJob, Speeds, tiny_workload
+from argonne.launch.check_job import CAUSAL, CheckJob, Masks, Speeds, tiny_workload
 from argonne.launch.supervisor import run_workers
 from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware, default_threads, detect
@@ -34,6 +34,14 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "tp x replicas": {"tp": 2, "dp": REST},
     "cp x replicas": {"cp": 2, "dp": REST},
     "ep x replicas": {"ep": 2, "dp": REST},
+    "document masks": {},
+    "sliding windows": {},
+    "1f1b with both": {"pp": REST, "schedule": "1f1b"},
+}
+MASKS = {  # the other rows' attention is causal
+    "document masks": Masks(documents=True),
+    "sliding windows": Masks(windows=True),
+    "1f1b with both": Masks(documents=True, windows=True),
 }
 SPEEDUPS: dict[str, dict[str, Any]] = {  # the precision is `train`'s default unless it is given
     "fp32": {"precision": "fp32"},
@@ -43,6 +51,7 @@ SPEEDUPS: dict[str, dict[str, Any]] = {  # the precision is `train`'s default un
     "+ graphs": {"compile": True, "cuda_graphs": True},
     "+ fp8": {"compile": True, "cuda_graphs": True, "precision": "fp8"},
 }
+_NOT_WITH_MASKS = ("{precision}", "+ fp8")  # each would compile the same attention again
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.08, "fp8": 0.3}
 
 _WORKER = "argonne.launch.check_worker"
@@ -64,6 +73,7 @@ class Case:
     layout: str
     speedup: str
     plan: Plan
+    masks: Masks
     text: str = "not run"
     note: str = ""
     failed: bool = False
@@ -94,7 +104,8 @@ class Check:
         """After a crash or a hang, new workers go on from the next layout."""
         print(self._line("", {case.speedup: case.speedup for case in self.cases}), flush=True)
         while True:
-            job = asdict(CheckJob(self.hardware, [case.plan for case in self.cases[self.done :]]))
+            remaining = [(case.plan, case.masks) for case in self.cases[self.done :]]
+            job = asdict(CheckJob(self.hardware, remaining))
             failure = run_workers(_WORKER, job, self.workers, logs, _HANG_SECONDS, self._deliver, lambda: False)
             if failure is None or self.speeds:
                 return
@@ -132,16 +143,23 @@ def count_workers(hardware: Hardware) -> int:
 
 
 def list_cases(hardware: Hardware, workers: int) -> list[Case]:
-    work, threads = tiny_workload(workers), default_threads(hardware, workers)
+    threads = default_threads(hardware, workers)
     precision: Precision = "bf16" if hardware.bf16 else "fp16" if hardware.kind == "cuda" else "fp32"
     plain = Plan(1, 1, False, "1f1b", (), 2, 1, False, hardware.kind, threads, precision, False)
     cases: dict[tuple[str, str], Case] = {}
     for layout, degrees in LAYOUTS.items():
-        if base := _lay_out(plain, degrees, work, workers):
-            for speedup, switches in SPEEDUPS.items():
-                plan, column = replace(base, **switches), speedup.format(precision=precision)
-                if _is_allowed(plan, tiny_workload(workers, plan.ep > 1), hardware):
-                    cases[layout, column] = Case(layout, column, plan)
+        masks = MASKS.get(layout, CAUSAL)
+        base = _lay_out(plain, degrees, tiny_workload(workers, masks=masks), workers)
+        if base is None:
+            continue
+        work = tiny_workload(workers, base.ep > 1, masks)
+        for speedup, switches in SPEEDUPS.items():
+            if masks != CAUSAL and speedup in _NOT_WITH_MASKS:
+                continue
+            plan = replace(base, **switches)
+            column = speedup.format(precision=precision)
+            if _is_allowed(plan, work, hardware):
+                cases[layout, column] = Case(layout, column, plan, masks)
     return list(cases.values())
 
 

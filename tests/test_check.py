@@ -3,13 +3,18 @@ import re
 import tempfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from argonne import check
+from argonne.data.loader import Batch
+from argonne.kernels.attention import block_mask
 from argonne.launch import check_worker
-from argonne.launch.check_job import tiny_workload
+from argonne.launch.check_job import Masks, tiny_workload
 from argonne.launch.worker import WorkerEnv, assign_gpu
+from argonne.model.gpt import is_visible
+from argonne.model.masks import MASK_BLOCK
 from argonne.parallel.control import ControlGroup
 from argonne.parallel.mesh import Mesh
 from argonne.planner.hardware import Hardware, parse_hardware
@@ -30,9 +35,11 @@ def table_for(name):
 def test_every_layout_takes_every_worker_and_every_speedup_that_it_can(name, workers):
     table = table_for(name)
     assert list(table) == list(check.LAYOUTS)
-    assert {plan.workers for row in list(table.values())[1:] for plan in row.values()} == {workers}
+    spread = [row for layout, row in table.items() if check.LAYOUTS[layout]]
+    assert {plan.workers for row in spread for plan in row.values()} == {workers}
     assert list(table["zero-bubble"]) == ["fp32", "fp32, graphs", "bf16", "+ compile", "+ graphs", "+ fp8"]
     assert list(table["FSDP"]) == ["fp32", "bf16", "+ compile"]
+    assert list(table["1f1b with both"]) == ["fp32", "fp32, graphs", "+ compile", "+ graphs"]
 
 
 def test_what_the_gpus_do_not_allow_is_left_out():
@@ -69,6 +76,36 @@ def test_a_speedup_matches_unless_its_updates_are_lost(judged, monkeypatch, swit
     assert judged(**switches).text.startswith("ok")
     monkeypatch.setattr(Optimizer, "_update", lambda self: None)
     assert judged(**switches).failed
+
+
+@pytest.mark.parametrize("layout", list(check.MASKS))
+def test_the_masks_leave_flex_attention_skipped_partial_and_full_blocks(layout):
+    masks = check.MASKS[layout]
+    work = tiny_workload(4, masks=masks)
+    positions = np.arange(work.block_size)[None]
+    if masks.documents:
+        positions = check_worker.draw_positions(work, np.random.default_rng(0))
+    blocks = block_mask(is_visible, torch.from_numpy(positions), work.config.window_of(0))
+    partial = blocks.kv_num_blocks[..., -1]  # for the last queries, which have no block in their future
+    full = blocks.full_kv_num_blocks[..., -1]
+    assert (partial > 1).all() and (full > 0).all()  # the diagonal's is always partial
+    assert (partial + full < work.block_size // MASK_BLOCK).all()
+    assert work.config.head_dim >= 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["document masks", "sliding windows"])
+def test_a_mask_that_is_lost_is_a_mismatch_even_in_bf16(layout):
+    case = next(case for case in check.list_cases(CPU, 2) if case.layout == layout)
+    mesh = Mesh(case.plan, ControlGroup(), torch.device("cpu"))
+    reference = check_worker.train_plainly(tiny_workload(2, masks=case.masks), case.masks.documents)
+    error, _ = check_worker.compare(case.plan, mesh, reference)
+    assert error < check.TOLERANCES["fp32"]
+
+    batches = [Batch(batch.inputs, batch.targets) for batch in reference.batches]
+    unmasked = replace(reference, work=tiny_workload(2, masks=Masks(documents=True)), batches=batches)
+    error, _ = check_worker.compare(case.plan, mesh, unmasked)
+    assert error > check.TOLERANCES["bf16"]
 
 
 def test_a_result_that_is_not_finite_is_a_mismatch(judged, monkeypatch):

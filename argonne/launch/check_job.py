@@ -7,11 +7,27 @@ from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware
 from argonne.planner.plan import Plan
 
+# FlexAttention works in blocks of 128. Five are the fewest in which a window that ends inside one leaves the last
+# queries a block to skip, a partial one and a full one.
+_MASKED_CONTEXT = 640
+_WINDOW = 300
+
+
+@dataclass(frozen=True)
+class Masks:
+    """What attention hides, beside the future."""
+
+    documents: bool = False
+    windows: bool = False
+
+
+CAUSAL = Masks()
+
 
 @dataclass(frozen=True)
 class CheckJob:
     hardware: Hardware
-    plans: list[Plan]
+    cases: list[tuple[Plan, Masks]]
 
 
 @dataclass(frozen=True)
@@ -23,11 +39,16 @@ class Speeds:
     link: float | None  # bytes a second, to the next device
 
 
-def tiny_workload(workers: int, experts: bool = False) -> Workload:
+def tiny_workload(workers: int, experts: bool = False, masks: Masks = CAUSAL) -> Workload:
     """A layer for each worker, and two micro-batches for each replica. The vocabulary is one that a GPU pads."""
     config = ArgonneConfig(
         500, 32, workers, 2, 128, arch="modern", n_kv_head=1, mlp_width=256, qk_norm=True, tie_embeddings=True
     )
     if experts:  # each token takes them all, or else rounding would choose others than the reference does
         config = replace(config, n_experts=4, experts_per_token=4)
-    return Workload(config, config.block_size, 4 * workers, "muon")
+    if masks == CAUSAL:
+        return Workload(config, config.block_size, 4 * workers, "muon")
+    config = replace(config, block_size=_MASKED_CONTEXT)
+    if masks.windows:
+        config = replace(config, window=_WINDOW, full_attention_every=2)
+    return Workload(config, config.block_size, 2 * workers, "muon")  # long sequences are slow, so there are fewer

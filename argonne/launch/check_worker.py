@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from argonne.data.loader import IGNORE, Batch
 from argonne.files import cache_folder
-from argonne.launch.check_job import CheckJob, Speeds, tiny_workload
+from argonne.launch.check_job import CheckJob, Masks, Speeds, tiny_workload
 from argonne.launch.worker import assign_gpu, attach_to_supervisor, classify
 from argonne.model.build import Materializer, build_model
 from argonne.parallel.control import ControlGroup, destroy_groups, init_local
@@ -49,7 +49,17 @@ class Reference:
     gradients: list[dict[str, Tensor]]
 
 
-def train_plainly(work: Workload) -> Reference:
+def draw_positions(work: Workload, rng: np.random.Generator) -> np.ndarray:
+    """Three documents a sequence. The last starts in FlexAttention's second or third block, so the blocks vary too."""
+    positions = []
+    for _ in range(work.batch_size):
+        starts = [0, rng.integers(1, 128), rng.integers(129, 384)]
+        lengths = np.diff(starts, append=work.block_size)
+        positions.append(np.concatenate([np.arange(length) for length in lengths]))
+    return np.stack(positions)
+
+
+def train_plainly(work: Workload, documents: bool = False) -> Reference:
     recipe = Recipe(work.block_size, work.batch_size, _STEPS, "muon", _LR, "constant", 0, 0, 0, 0.1, 0.9, 0.95, 0, 0)
     model = build_model(work.config, work.tuning, recipe.seed)
     Materializer(model, {}, recipe.seed, _CPU)(model)
@@ -60,10 +70,12 @@ def train_plainly(work: Workload) -> Reference:
         inputs = rng.integers(work.config.vocab_size, size=(work.batch_size, work.block_size))
         targets = inputs % 16  # quick to learn, so that an update that goes wrong shows in the next step
         targets[: step + 1, :5] = IGNORE  # each step has another count of labels
+        positions = draw_positions(work, rng) if documents else None
         model.zero_grad()
-        _, loss = model(torch.from_numpy(inputs), torch.from_numpy(targets))
+        arrays = [array for array in (inputs, targets, positions) if array is not None]
+        _, loss = model(*map(torch.from_numpy, arrays))
         loss.backward()
-        reference.batches.append(Batch(inputs, targets))
+        reference.batches.append(Batch(inputs, targets, positions))
         reference.losses.append(loss.item())
         reference.gradients.append({name: shard.grad.clone() for name, shard in shards.items()})
         optimizer.step(recipe.lr, 1.0)
@@ -139,18 +151,22 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def run_checks(job: CheckJob, control: ControlGroup, pipe: SupervisorPipe, device_index: int) -> None:
-    torch.set_num_threads(1)
-    references = {experts: train_plainly(tiny_workload(control.size, experts)) for experts in (False, True)}
+    @cache
+    def reference_for(experts: bool, masks: Masks) -> Reference:
+        torch.set_num_threads(1)
+        return train_plainly(tiny_workload(control.size, experts, masks), masks.documents)
+
     meshes = {}
-    for plan in job.plans:
+    for plan, masks in job.cases:
         pipe.beat()
+        reference = reference_for(plan.ep > 1, masks)
         device = set_device(plan.device, device_index, plan.threads, plan.precision)
         if plan.compile:  # the layouts share one cache of graphs, past whose limit torch would run eagerly
-            torch._dynamo.config.recompile_limit = 64
+            torch._dynamo.config.recompile_limit = 128
         degrees = plan.pp, plan.dp, plan.cp, plan.tp, plan.ep
         if degrees not in meshes:  # NCCL's groups take memory, so each is made once
             meshes[degrees] = Mesh(plan, control if plan.workers > 1 else ControlGroup(), device)
-        own_result = compare(plan, meshes[degrees], references[plan.ep > 1])
+        own_result = compare(plan, meshes[degrees], reference)
         errors, fallbacks = zip(*control.all_gather_object(own_result), strict=True)
         if control.rank == 0:
             pipe.send(
