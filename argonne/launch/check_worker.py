@@ -53,7 +53,7 @@ def draw_positions(work: Workload, rng: np.random.Generator) -> np.ndarray:
     """Three documents a sequence. The last starts in FlexAttention's second or third block, so the blocks vary too."""
     positions = []
     for _ in range(work.batch_size):
-        starts = [0, rng.integers(1, 128), rng.integers(129, 384)]
+        starts = np.array([0, rng.integers(1, 128), rng.integers(129, 384)])
         lengths = np.diff(starts, append=work.block_size)
         positions.append(np.concatenate([np.arange(length) for length in lengths]))
     return np.stack(positions)
