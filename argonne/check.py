@@ -9,7 +9,7 @@ from typing import Any
 
 from argonne.cli import parse, run
 from argonne.console import format_duration, log, plural, printable
-from argonne.launch.check_job import CAUSAL, CheckJob, Masks, Speeds, tiny_workload
+from argonne.launch.check_job import PLAIN, CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.supervisor import run_workers
 from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware, default_threads, detect
@@ -37,11 +37,13 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "document masks": {},
     "sliding windows": {},
     "1f1b with both": {"pp": REST, "schedule": "1f1b"},
+    "1f1b, --arch fast": {"pp": REST, "schedule": "1f1b"},
 }
-MASKS = {  # the other rows' attention is causal
-    "document masks": Masks(documents=True),
-    "sliding windows": Masks(windows=True),
-    "1f1b with both": Masks(documents=True, windows=True),
+VARIANTS = {
+    "1f1b, --arch fast": Variant(fast=True),
+    "document masks": Variant(documents=True),
+    "sliding windows": Variant(windows=True),
+    "1f1b with both": Variant(documents=True, windows=True),
 }
 SPEEDUPS: dict[str, dict[str, Any]] = {  # the precision is `train`'s default unless it is given
     "fp32": {"precision": "fp32"},
@@ -51,7 +53,7 @@ SPEEDUPS: dict[str, dict[str, Any]] = {  # the precision is `train`'s default un
     "+ graphs": {"compile": True, "cuda_graphs": True},
     "+ fp8": {"compile": True, "cuda_graphs": True, "precision": "fp8"},
 }
-_NOT_WITH_MASKS = ("{precision}", "+ fp8")  # each would compile the same attention again
+_NOT_WITH_VARIANTS = ("{precision}", "+ fp8")  # each would compile the same attention again
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.08, "fp8": 0.3}
 
 _WORKER = "argonne.launch.check_worker"
@@ -73,7 +75,7 @@ class Case:
     layout: str
     speedup: str
     plan: Plan
-    masks: Masks
+    variant: Variant
     text: str = "not run"
     note: str = ""
     failed: bool = False
@@ -104,7 +106,7 @@ class Check:
         """After a crash or a hang, new workers go on from the next layout."""
         print(self._line("", {case.speedup: case.speedup for case in self.cases}), flush=True)
         while True:
-            remaining = [(case.plan, case.masks) for case in self.cases[self.done :]]
+            remaining = [(case.plan, case.variant) for case in self.cases[self.done :]]
             job = asdict(CheckJob(self.hardware, remaining))
             failure = run_workers(_WORKER, job, self.workers, logs, _HANG_SECONDS, self._deliver, lambda: False)
             if failure is None or self.speeds:
@@ -148,18 +150,18 @@ def list_cases(hardware: Hardware, workers: int) -> list[Case]:
     plain = Plan(1, 1, False, "1f1b", (), 2, 1, False, hardware.kind, threads, precision, False)
     cases: dict[tuple[str, str], Case] = {}
     for layout, degrees in LAYOUTS.items():
-        masks = MASKS.get(layout, CAUSAL)
-        base = _lay_out(plain, degrees, tiny_workload(workers, masks=masks), workers)
+        variant = VARIANTS.get(layout, PLAIN)
+        base = _lay_out(plain, degrees, tiny_workload(workers, variant=variant), workers)
         if base is None:
             continue
-        work = tiny_workload(workers, base.ep > 1, masks)
+        work = tiny_workload(workers, base.ep > 1, variant)
         for speedup, switches in SPEEDUPS.items():
-            if masks != CAUSAL and speedup in _NOT_WITH_MASKS:
+            if variant != PLAIN and speedup in _NOT_WITH_VARIANTS:
                 continue
             plan = replace(base, **switches)
             column = speedup.format(precision=precision)
             if _is_allowed(plan, work, hardware):
-                cases[layout, column] = Case(layout, column, plan, masks)
+                cases[layout, column] = Case(layout, column, plan, variant)
     return list(cases.values())
 
 

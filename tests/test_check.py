@@ -11,7 +11,7 @@ from argonne import check
 from argonne.data.loader import Batch
 from argonne.kernels.attention import block_mask
 from argonne.launch import check_worker
-from argonne.launch.check_job import Masks, tiny_workload
+from argonne.launch.check_job import Variant, tiny_workload
 from argonne.launch.worker import WorkerEnv, assign_gpu
 from argonne.model.gpt import is_visible
 from argonne.model.masks import MASK_BLOCK
@@ -78,12 +78,12 @@ def test_a_speedup_matches_unless_its_updates_are_lost(judged, monkeypatch, swit
     assert judged(**switches).failed
 
 
-@pytest.mark.parametrize("layout", list(check.MASKS))
+@pytest.mark.parametrize("layout", ["document masks", "sliding windows", "1f1b with both"])
 def test_the_masks_leave_flex_attention_skipped_partial_and_full_blocks(layout):
-    masks = check.MASKS[layout]
-    work = tiny_workload(4, masks=masks)
+    variant = check.VARIANTS[layout]
+    work = tiny_workload(4, variant=variant)
     positions = np.arange(work.block_size)[None]
-    if masks.documents:
+    if variant.documents:
         positions = check_worker.draw_positions(work, np.random.default_rng(0))
     blocks = block_mask(is_visible, torch.from_numpy(positions), work.config.window_of(0))
     partial = blocks.kv_num_blocks[..., -1]  # for the last queries, which have no block in their future
@@ -98,12 +98,12 @@ def test_the_masks_leave_flex_attention_skipped_partial_and_full_blocks(layout):
 def test_a_mask_that_is_lost_is_a_mismatch_even_in_bf16(layout):
     case = next(case for case in check.list_cases(CPU, 2) if case.layout == layout)
     mesh = Mesh(case.plan, ControlGroup(), torch.device("cpu"))
-    reference = check_worker.train_plainly(tiny_workload(2, masks=case.masks), case.masks.documents)
+    reference = check_worker.train_plainly(tiny_workload(2, variant=case.variant), case.variant.documents)
     error, _ = check_worker.compare(case.plan, mesh, reference)
     assert error < check.TOLERANCES["fp32"]
 
     batches = [Batch(batch.inputs, batch.targets) for batch in reference.batches]
-    unmasked = replace(reference, work=tiny_workload(2, masks=Masks(documents=True)), batches=batches)
+    unmasked = replace(reference, work=tiny_workload(2, variant=Variant(documents=True)), batches=batches)
     error, _ = check_worker.compare(case.plan, mesh, unmasked)
     assert error > check.TOLERANCES["bf16"]
 

@@ -14,20 +14,21 @@ _WINDOW = 300
 
 
 @dataclass(frozen=True)
-class Masks:
-    """What attention hides, beside the future."""
+class Variant:
+    """How a case's model and batch differ from the plain ones."""
 
     documents: bool = False
     windows: bool = False
+    fast: bool = False
 
 
-CAUSAL = Masks()
+PLAIN = Variant()
 
 
 @dataclass(frozen=True)
 class CheckJob:
     hardware: Hardware
-    cases: list[tuple[Plan, Masks]]
+    cases: list[tuple[Plan, Variant]]
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,18 @@ class Speeds:
     link: float | None  # bytes a second, to the next device
 
 
-def tiny_workload(workers: int, experts: bool = False, masks: Masks = CAUSAL) -> Workload:
+def tiny_workload(workers: int, experts: bool = False, variant: Variant = PLAIN) -> Workload:
     """A layer for each worker, and two micro-batches for each replica. The vocabulary is one that a GPU pads."""
     config = ArgonneConfig(
         500, 32, workers, 2, 128, arch="modern", n_kv_head=1, mlp_width=256, qk_norm=True, tie_embeddings=True
     )
     if experts:  # each token takes them all, or else rounding would choose others than the reference does
         config = replace(config, n_experts=4, experts_per_token=4)
-    if masks == CAUSAL:
+    if variant.fast:
+        config = replace(config, arch="fast", tie_embeddings=False, embedding_norm=True)
+    if not variant.documents and not variant.windows:
         return Workload(config, config.block_size, 4 * workers, "muon")
     config = replace(config, block_size=_MASKED_CONTEXT)
-    if masks.windows:
+    if variant.windows:
         config = replace(config, window=_WINDOW, full_attention_every=2)
     return Workload(config, config.block_size, 2 * workers, "muon")  # long sequences are slow, so there are fewer

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from argonne.data.loader import IGNORE, Batch
 from argonne.files import cache_folder
-from argonne.launch.check_job import CheckJob, Masks, Speeds, tiny_workload
+from argonne.launch.check_job import CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.worker import assign_gpu, attach_to_supervisor, classify
 from argonne.model.build import Materializer, build_model
 from argonne.parallel.control import ControlGroup, destroy_groups, init_local
@@ -64,7 +64,7 @@ def train_plainly(work: Workload, documents: bool = False) -> Reference:
     model = build_model(work.config, work.tuning, recipe.seed)
     Materializer(model, {}, recipe.seed, _CPU)(model)
     shards = {name: Shard(parameter) for name, parameter in model.named_parameters()}
-    optimizer = Optimizer(shards, recipe, Mesh(_ALONE, ControlGroup(), _CPU), _ALONE)
+    optimizer = Optimizer(shards, recipe, Mesh(_ALONE, ControlGroup(), _CPU), _ALONE, work.config.value_tables)
     reference, rng = Reference(work, recipe, [], [], []), np.random.default_rng(recipe.seed)
     for step in range(_STEPS):
         inputs = rng.integers(work.config.vocab_size, size=(work.batch_size, work.block_size))
@@ -86,8 +86,8 @@ def compare(plan: Plan, mesh: Mesh, reference: Reference) -> tuple[float, dict[s
     """Returns this rank's largest relative error in a loss or in its gradients, and the speed-ups that fell back."""
     work, recipe, errors = reference.work, reference.recipe, []
     model = build_model(work.config, work.tuning, recipe.seed)
-    engine = Engine(model, plan, mesh, {}, recipe.seed, partial(uses_muon, recipe))
-    optimizer = Optimizer(engine.gradients.shards, recipe, mesh, plan)
+    engine = Engine(model, plan, mesh, {}, recipe.seed, partial(uses_muon, recipe, tables=work.config.value_tables))
+    optimizer = Optimizer(engine.gradients.shards, recipe, mesh, plan, work.config.value_tables)
     for batch, loss, gradients in zip(reference.batches, reference.losses, reference.gradients, strict=True):
         evaluated = engine.summed_loss(batch) / batch.labelled
         trained, _ = engine.forward_backward(batch, _LOSS_SCALE)
@@ -152,14 +152,14 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
 
 def run_checks(job: CheckJob, control: ControlGroup, pipe: SupervisorPipe, device_index: int) -> None:
     @cache
-    def reference_for(experts: bool, masks: Masks) -> Reference:
+    def reference_for(experts: bool, variant: Variant) -> Reference:
         torch.set_num_threads(1)
-        return train_plainly(tiny_workload(control.size, experts, masks), masks.documents)
+        return train_plainly(tiny_workload(control.size, experts, variant), variant.documents)
 
     meshes = {}
-    for plan, masks in job.cases:
+    for plan, variant in job.cases:
         pipe.beat()
-        reference = reference_for(plan.ep > 1, masks)
+        reference = reference_for(plan.ep > 1, variant)
         device = set_device(plan.device, device_index, plan.threads, plan.precision)
         if plan.compile:  # the layouts share one cache of graphs, past whose limit torch would run eagerly
             torch._dynamo.config.recompile_limit = 128

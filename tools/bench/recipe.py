@@ -121,7 +121,7 @@ def run(corpora: Sequence[Path], sizes: Sequence[str], work: Path, quick: bool) 
                 race_rows.append((f"{name}, {corpus.stem}, {side}", trained, loss, f"{share:.2f}x", f"{time:.2f}x"))
     return section(
         "The recipe",
-        f"Final validation losses, as the mean of the seeds ± half their range, and what it takes to reach {BASELINE}'s.",
+        f"Final validation losses, as the seeds' mean ± half their range, and what it takes to reach {BASELINE}'s.",
         table(("", "Tokens", "Loss", "Tokens to reach it", "Time to reach it"), race_rows),
         f"The loss at half, once and twice the rules' lr, on {corpora[0].stem}.",
         table(("", "The rule's lr", "At half", "At it", "At twice", "Above the best"), lr_rows),
