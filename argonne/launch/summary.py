@@ -17,6 +17,7 @@ from argonne.settings.flags import flag_name
 from argonne.training.job import Progress
 
 _OTHER_LAYOUTS = 3
+_FAST_TOKENS = 0.55  # the share of `modern`'s tokens in which `fast` reaches its loss; see docs/performance.md
 
 
 def summary(resolved: ResolvedConfig, estimate: Estimate) -> str:
@@ -124,6 +125,7 @@ def dry_run_text(resolved: ResolvedConfig, estimate: Estimate, request: Request)
     if others := _other_layouts(estimate, request):
         lines += ["other layouts that fit:", *_layout_table(others, steps)]
     lines += _fp8_hint(estimate)
+    lines += _fast_hint(resolved, estimate)
     if resolved.data and resolved.tokenizer:
         lines.append(resolved.data.preview(resolved.tokenizer))
     return printable("\n".join(lines))
@@ -160,6 +162,20 @@ def _fp8_hint(estimate: Estimate) -> list[str]:
     speedup = estimate.step_seconds / fp8.step_seconds
     pays = speedup >= 1.05 and fp8.fits
     return [f"--precision fp8 is predicted to be {speedup:.2f}x as fast, with noisier gradients."] if pays else []
+
+
+def _fast_hint(resolved: ResolvedConfig, estimate: Estimate) -> list[str]:
+    work = estimate.work
+    is_new = not resolved.checkpoint and not resolved.origin
+    if work.config.arch != "modern" or work.edit or not is_new:
+        return []
+    fast = replace(estimate, work=replace(work, config=replace(work.config, arch="fast")))
+    share = _FAST_TOKENS * fast.step_seconds / estimate.step_seconds
+    added = format_count(fast.work.parameter_count - work.parameter_count)
+    return [
+        f"--arch fast would reach this loss in about {share:.0%} of the time, going by small models. "
+        f"It has {added} more parameters and no GGUF, and transformers needs trust_remote_code=True for it."
+    ]
 
 
 def _schedule_picture(estimate: Estimate) -> list[str]:
