@@ -90,7 +90,7 @@ def from_scratch(flags: Flags, hardware: Hardware) -> ResolvedConfig:
     else:
         raise UserError("the auto preset needs the text to choose a size. Give --data, or a --preset.")
     config = _config(flags, vocab_size)
-    recipe = make_recipe(flags, corpus, config.n_embd, longest_warmup_for(config.n_embd))
+    recipe = make_recipe(flags, corpus, config, longest_warmup_for(config.n_embd))
     if config.embedding_norm:
         recipe = replace(recipe, embedding_lr_multiple=embedding_lr_multiple_for(recipe.optimizer, config.n_embd))
     return ResolvedConfig(flags, config, recipe, tokenizer, corpus)
@@ -133,7 +133,7 @@ def from_model(flags: Flags, finetune: bool) -> ResolvedConfig:
         flags = layered(values | _default_batch(values, flags, data), flags)
     if config.block_size > model.config.block_size:
         tokenizer = with_longer_context(tokenizer, config.block_size)
-    recipe = make_recipe(flags, data, config.n_embd, longest_warmup)
+    recipe = make_recipe(flags, data, config, longest_warmup)
     if not finetune:
         log(
             f"--init-from takes the weights alone: the run starts at step 0, with a new optimizer ({recipe.optimizer}) "
@@ -176,11 +176,13 @@ def find_origin(source: str, flags: Flags) -> tuple[Origin, "SavedModel"]:
     return Origin(source, revision, n_head, fingerprint(model)), model
 
 
-def make_recipe(flags: Flags, data: Corpus | Conversations | None, n_embd: int, longest_warmup: int) -> Recipe:
+def make_recipe(
+    flags: Flags, data: Corpus | Conversations | None, config: ArgonneConfig, longest_warmup: int
+) -> Recipe:
     """The flags, with the rules' lr and warm-up where they have none."""
     flags = DEFAULTS | flags | {"batch_size": batch_size_of(flags)}
     steps = count_steps(flags, data)
-    lr = lr_for(flags["optimizer"], n_embd, flags["batch_size"] * flags["block_size"], steps)
+    lr = lr_for(flags["optimizer"], config, flags["batch_size"] * flags["block_size"], steps)
     return group(Recipe, {"lr": lr, "warmup_steps": min(longest_warmup, steps // 10)} | flags | {"steps": steps})
 
 

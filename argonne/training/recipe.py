@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from argonne.model.config import ArgonneConfig
+
 OptimizerName = Literal["adamw", "muon"]
 LrSchedule = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -67,8 +69,6 @@ class Recipe:
 
 # The rules start from `toy`, which is tuned: width 128, and 2M tokens in steps of 2,048, with Muon at 8e-3.
 
-_ADAMW_SHARE = 3 / 8  # of Muon's lr
-
 
 def batch_size_for(tokens: float, usual_block_size: int, block_size: int) -> int:
     """The sequences a step in a run of this many tokens. Its tokens a step grow as the length to the power 0.7."""
@@ -82,17 +82,21 @@ def rescaled_batch_size(batch_size: int, usual_block_size: int, block_size: int)
     return max(1, round(batch_size * min(1, usual_block_size / block_size)))
 
 
-def lr_for(optimizer: OptimizerName, n_embd: int, batch_tokens: int, steps: int) -> float:
+def lr_for(optimizer: OptimizerName, config: ArgonneConfig, batch_tokens: int, steps: int) -> float:
     """The peak lr, to two digits. It falls with the width and a long run's length, and rises with the batch."""
     tokens = batch_tokens * max(steps, 1000)  # fewer steps are no reason for a higher lr
-    lr = min(0.02, 8e-3 * (128 / n_embd) * (batch_tokens / 2048) ** 0.5 * min(1, 25e6 / tokens) ** (1 / 3))
-    return float(f"{lr if optimizer == 'muon' else lr * _ADAMW_SHARE:.2g}")
+    lr = min(0.02, 8e-3 * (128 / config.n_embd) * (batch_tokens / 2048) ** 0.5 * min(1, 25e6 / tokens) ** (1 / 3))
+    if optimizer == "adamw":
+        lr *= 3 / 4 if config.qk_norm else 3 / 8  # without QK-norm, a high lr lets attention's logits grow
+    elif config.arch == "fast":
+        lr *= 3 / 2
+    return float(f"{lr:.2g}")
 
 
 def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:
     """For a normed embedding. A looked-up row has no fan-in, so its lr need not fall with the width."""
     multiple = min(max(n_embd / 64, 1), 8)
-    return multiple if optimizer == "muon" else multiple / _ADAMW_SHARE
+    return multiple if optimizer == "muon" else multiple * 8 / 3
 
 
 def longest_warmup_for(n_embd: int) -> int:

@@ -38,7 +38,9 @@ def auto(tokens, hardware, vocab_size=32768, **flags):
 @pytest.mark.parametrize("name", LADDER[1:])
 def test_a_preset_is_as_large_as_its_name_and_exports(name):
     config = planned(name).config
-    assert config.parameter_count == pytest.approx(int(name[:-1]) * {"m": 1e6, "b": 1e9}[name[-1]], rel=0.25)
+    assert config.parameter_count - config.lookup_parameters == pytest.approx(
+        int(name[:-1]) * {"m": 1e6, "b": 1e9}[name[-1]], rel=0.25
+    )
     assert hf_family(config) == "qwen3"
     assert config.head_dim == (64 if name in ("10m", "40m") else 128)
 
@@ -63,7 +65,8 @@ def test_a_preset_s_first_loss_is_a_uniform_guess_s(name):
 def test_toy_keeps_its_tuned_recipe():
     recipe = planned("toy").recipe
     assert (recipe.lr, recipe.batch_size, recipe.warmup_steps, recipe.steps) == (8e-3, 16, 20, 977)
-    assert planned("toy", optimizer="adamw").recipe.lr == 3e-3
+    assert planned("toy", optimizer="adamw").recipe.lr == 6e-3
+    assert planned("toy", arch="fast").recipe.lr == 12e-3
 
 
 def test_the_recipe_follows_the_width_the_batch_and_the_length():

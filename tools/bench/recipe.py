@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from argonne.model.config import ArgonneConfig
 from argonne.training.recipe import lr_for
 from tools.bench.measure import count_rounds
 from tools.bench.race import CONTEXT, Entry, losses, seconds_a_token, tokens_to_reach
@@ -66,7 +67,8 @@ def entry_of(corpus: Path, size: Size, side: Side, tokens: float, multiple: floa
     entry = Entry(corpus, {**size.flags, **side.flags}, round(tokens), lr=0)
     step_tokens = entry.batch_size * CONTEXT
     optimizer = side.flags.get("optimizer", "muon")
-    ruled = lr_for(optimizer, size.flags["n_embd"], step_tokens, entry.tokens // step_tokens)
+    config = ArgonneConfig(n_head=2, n_embd=size.flags["n_embd"], arch=side.flags.get("arch", "modern"), qk_norm=True)
+    ruled = lr_for(optimizer, config, step_tokens, entry.tokens // step_tokens)
     return replace(entry, lr=multiple * ruled)
 
 
