@@ -32,7 +32,7 @@ def tokens_a_step(recipe):
 def auto(tokens, hardware, vocab_size=32768, **flags):
     flags = layered(auto_preset(flags, tokens, vocab_size, hardware), flags)
     config = ArgonneConfig(**only(ArgonneConfig, flags), vocab_size=vocab_size)
-    return config, make_recipe(flags, None, config.n_embd, 0)
+    return config, make_recipe(flags, None, config, 0)
 
 
 @pytest.mark.parametrize("name", LADDER[1:])
