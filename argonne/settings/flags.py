@@ -20,6 +20,7 @@ BATCHES = ("batch_size", "batch_tokens")
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _AT_LEAST_ONE = ("steps", "tokens", "batch_size", "block_size", "workers", *DEGREES, "micro_batch_size", "threads")
+_CLUSTER = ("fsdp_group", "network", "gpus_per_node")
 _ANY_BYTES = ("data", "val_data", "config", "on_exit")
 _SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
 _POSITIVE = ("epochs", "batch_tokens", "lr", "embedding_lr", "hang_timeout", "rope_theta", "lora_alpha")
@@ -152,7 +153,7 @@ def _check_numbers(flags: Flags) -> None:
             fits, rule = 0 <= value <= 1, "between 0 and 1"
         elif name in ("beta1", "beta2", "lora_dropout"):
             fits, rule = 0 <= value < 1, "at least 0 and below 1"
-        elif name in (*_AT_LEAST_ONE, *_SIZES, *_POSITIVE):
+        elif name in (*_AT_LEAST_ONE, *_CLUSTER, *_SIZES, *_POSITIVE):
             fits, rule = value > 0, "above 0"
         else:
             fits, rule = value >= 0, "at least 0"

@@ -122,7 +122,9 @@ class MachineOptions:
     """Expert-parallel degree: the workers of a stage that split its experts."""
     fsdp: Given[bool] = None
     """Shard the weights and the optimizer's state over the replicas."""
-    pp_schedule: Given[Literal["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]] = None
+    fsdp_group: Given[int] = None
+    """With FSDP, shard within groups of this many replicas, and replicate across the groups."""
+    pp_schedule: Given[Literal["auto", "gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v"]] = None
     """The order in which a pipeline runs its micro-batches."""
     micro_batch_size: Given[int] = None
     """Sequences that a worker runs at once."""
@@ -138,6 +140,10 @@ class MachineOptions:
     """Replay each stage and the optimizer's step as CUDA graphs. By default, wherever they apply and fit."""
     deterministic: Given[bool] = None
     """Use only kernels that repeat bit for bit, so that runs and resumes on a GPU do. They are slower."""
+    network: Annotated[Given[float], arg(metavar="GBIT")] = None
+    """For the planner: each GPU's share of its node's network, in Gbit/s. By default what is usual for the GPU."""
+    gpus_per_node: Given[int] = None
+    """For the planner: the GPUs in one node. By default those that are found, and with --hardware 8."""
 
 
 @dataclass(frozen=True)
