@@ -9,7 +9,7 @@ from argonne.errors import UserError
 from argonne.launch.new_run import ResolvedConfig
 from argonne.planner.estimate import Estimate
 from argonne.planner.partition import describe_parts
-from argonne.planner.plan import DEGREES
+from argonne.planner.plan import DEGREES, Plan, is_zero_bubble
 from argonne.planner.search import Request, nearest_fit, next_best, why_no_cuda_graphs, why_no_fp8
 from argonne.planner.simulator import picture
 from argonne.records import from_dict
@@ -49,7 +49,7 @@ def summary(resolved: ResolvedConfig, estimate: Estimate) -> str:
     if isinstance(resolved.data, Conversations):
         lines.append(f"trainable: {work.trained:,} parameters ({work.trained / work.parameter_count:.2%})")
     lines += [f"hardware: {estimate.hardware.describe()}", f"layout: {plan.describe()}"]
-    if plan.device == "cuda" and (reason := why_no_cuda_graphs(work, plan)):
+    if plan.device == "cuda" and (reason := why_no_cuda_graphs(work, plan, estimate.hardware)):
         lines.append(f"  no CUDA graphs, since {reason}")
     return "\n".join(lines + (stage_table(estimate) if plan.pp > 1 or resolved.flags.get("dry_run") else []))
 
@@ -57,7 +57,7 @@ def summary(resolved: ResolvedConfig, estimate: Estimate) -> str:
 def stage_table(estimate: Estimate) -> list[str]:
     plan, work, rows = estimate.plan, estimate.work, [("worker", "parameters", "memory", "time", "layers")]
     for pp_rank in range(plan.pp):
-        stages = plan.stages[pp_rank :: plan.pp]
+        stages = [plan.stages[stage] for stage in plan.stages_of(pp_rank)]
         parameters = sum(work.parts[index].parameters for parts in stages for index in parts)
         share = estimate.busy_seconds[pp_rank] / estimate.busy_seconds.sum()
         runs = " + ".join(describe_parts(parts, work.config) for parts in stages)
@@ -95,12 +95,16 @@ def _way_to_fit(estimate: Estimate, request: Request) -> str:
     if nearest.plan.workers > len(estimate.hardware.memory) and nearest.plan.device == "cuda":
         changes.append(f"on {nearest.plan.workers} of these GPUs")
     if overruled:
-        changes.append("with " + " ".join(_flag(name, getattr(nearest.plan, name)) for name in overruled))
+        changes.append("with " + " ".join(_flag(name, nearest.plan) for name in overruled))
     needs = format_bytes(nearest.memory.max())
     return f"The nearest plan that fits needs {needs}: {nearest.plan.describe()}. Run it {', '.join(changes)}"
 
 
-def _flag(field: str, value: object) -> str:
+def _flag(field: str, plan: Plan) -> str:
+    """The flag that asks for this field of the plan."""
+    if field == "fsdp_group":
+        return f"--fsdp-group {plan.fsdp_shards}" if plan.fsdp else "no --fsdp-group"
+    value = getattr(plan, field)
     name = "pp_schedule" if field == "schedule" else field
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
@@ -154,7 +158,7 @@ def _layout_table(estimates: list[Estimate], steps: int) -> list[str]:
 
 def _fp8_hint(estimate: Estimate) -> list[str]:
     plan = estimate.plan
-    if plan.precision != "bf16" or not estimate.hardware.fp8 or why_no_fp8(estimate.work, plan.fsdp):
+    if plan.precision != "bf16" or not estimate.hardware.fp8 or why_no_fp8(estimate.work):
         return []
     fp8 = replace(estimate, plan=replace(plan, precision="fp8"))
     speedup = estimate.step_seconds / fp8.step_seconds
@@ -167,7 +171,7 @@ def _schedule_picture(estimate: Estimate) -> list[str]:
     plan = estimate.plan
     drawn = replace(plan, micro_batches=min(plan.micro_batches, plan.pp * max(1, 8 // plan.pp)))
     second = "; lower case for a worker's second stage" if len(plan.stages) > plan.pp else ""
-    weights = ", Weight gradients" if plan.schedule == "zero-bubble" else ""
+    weights = ", Weight gradients" if is_zero_bubble(plan.schedule) else ""
     fewer = f", drawn with {drawn.micro_batches} of its {plan.micro_batches} micro-batches" if drawn != plan else ""
     lines = picture(replace(estimate, plan=drawn).timelines)
     return [
@@ -182,6 +186,7 @@ def dry_run_json(resolved: ResolvedConfig, estimate: Estimate, request: Request)
             "step_seconds": estimate.step_seconds,
             "idle": estimate.bubbles,
             "peak_memory": estimate.memory.tolist(),
+            "traffic": estimate.traffic,
             "mfu": estimate.mfu,
             "gpu_hours": _gpu_hours(estimate, _steps_left(resolved)),
         }

@@ -11,6 +11,7 @@ import numpy as np
 from argonne.model.config import CPU_BLOCK, EMBEDDING, ArgonneConfig, chunk_rows, uses_blockwise_attention
 from argonne.model.tuning import Tuning
 from argonne.planner.hardware import GPUS, STAND_IN, Hardware
+from argonne.planner.links import Collective, Links, links_of
 from argonne.planner.plan import Precision
 
 Kind = Literal["embedding", "attention", "mlp", "head"]
@@ -22,7 +23,9 @@ _OPTIMIZER_HOST_COST = 6e-4  # seconds for each part, without a graph
 _FP8_MATMUL_TIME = 0.68  # relative to bf16, without the memory traffic of quantizing
 _DIAGONAL = 200  # the causal mask's diagonal blocks cost as much as this many more tokens of context
 _MUON_CHUNK_BYTES = 2**25  # of fp32 matrices that one replica orthogonalises at once
-_MUON_STACK_BYTES = 2**30  # of those that FSDP gathers for all its replicas together
+_MUON_STACK_BYTES = 2**30  # of those that several ranks gather together
+MUON_ROUND_BYTES = 2**30  # of those that one owner receives in one of FSDP's all-to-alls
+_EXPERT_LAUNCH = 1e-5  # seconds to launch one expert's matmul, where grouped_mm loops over them. Assumed
 _EP_IMBALANCE = 1.25  # the tokens of the busiest rank of an expert-parallel group, over the mean. Assumed
 
 
@@ -92,6 +95,29 @@ class Workload:
         return list(map(_edited, parts, self.edit.parts)) if self.edit else parts
 
     @cached_property
+    def distinct_parts(self) -> list[Part]:
+        """Most parts are alike, so costs are worked out for these alone."""
+        return list(dict.fromkeys(self.parts))
+
+    @cached_property
+    def distinct_index(self) -> np.ndarray:
+        """Each part's place in `distinct_parts`."""
+        return np.array([self.distinct_parts.index(part) for part in self.parts])
+
+    @cached_property
+    def distinct_counts(self) -> np.ndarray:
+        return np.bincount(self.distinct_index)
+
+    @cached_property
+    def muon_elements(self) -> int:
+        return sum(part.trained_matrices for part in self.parts if uses_muon(self, part))
+
+    @cached_property
+    def matrix_sizes(self) -> list[int]:
+        """The elements in each of a block's matrices."""
+        return [math.prod(shape) for shape in self.config.linear_shapes().values()]
+
+    @cached_property
     def parameter_count(self) -> int:
         if self.edit is None:
             return self.config.parameter_count
@@ -133,30 +159,28 @@ class Speeds(NamedTuple):
     launch: float  # seconds that the host takes to launch a sublayer, forward and backward, without CUDA graphs
     half_rate_rows: float  # a matmul with this many rows runs at half of its best rate
     half_rate_width: float  # and likewise one this wide
-    link: float  # bytes/s, to another worker
-    latency: float  # seconds, of a message
-    node_link: float  # bytes/s, to a worker in the same node
-    per_node: int
-
-    def link_among(self, ranks: int) -> float:
-        """The bandwidth within a group of this many consecutive ranks."""
-        return self.node_link if self.per_node % ranks == 0 else self.link
+    links: Links
+    loops_over_experts: bool = False  # on a GPU, with a host sync each time
 
 
 def speeds_of(hardware: Hardware, precision: Precision, threads: int, workers: int, measured: float | None) -> Speeds:
     """Nominal speeds, or on a CPU ones scaled to the `measured` FLOP/s of a thread."""
+    links = links_of(hardware, workers)
     if hardware.kind == "cuda":
         gpu = hardware.gpu or GPUS[STAND_IN]
         peak = gpu.flops / (8 if precision == "fp32" else 1)
-        near, per_node = gpu.link * 0.7, hardware.per_node
-        link = near if workers <= per_node else min(near, 20e9)
-        return Speeds(0.75 * peak, 0.35 * peak, 0.8 * gpu.bandwidth, 1.9e-3, 256, 200, link, 3e-5, near, per_node)
+        loops = not has_grouped_kernel(hardware, precision)
+        return Speeds(0.75 * peak, 0.35 * peak, 0.8 * gpu.bandwidth, 1.9e-3, 256, 200, links, loops)
     cores = min(threads, hardware.cores / workers)
     gain = cores if cores <= 1 else cores**0.8
     best = measured or {"fp32": 81e9, "bf16": 215e9 if hardware.bf16 else 1e9, "fp16": 1e9, "fp8": 1e9}[precision]
     rate = best * (1 if workers == 1 else 0.91)  # workers share the cache
     launch, rows = (6e-4, 16) if precision == "fp32" else (1.2e-3, 56)  # oneDNN's matmuls take longer to start
-    return Speeds(rate * gain, 0.6 * rate * gain, 25e9 * gain, launch, rows, 40, 1.5e9, 2e-4, 1.5e9, workers)
+    return Speeds(rate * gain, 0.6 * rate * gain, 25e9 * gain, launch, rows, 40, links)
+
+
+def has_grouped_kernel(hardware: Hardware, precision: Precision) -> bool:
+    return precision in ("bf16", "fp8") and hardware.gpu is not None and hardware.gpu.grouped_mm
 
 
 class Costs(NamedTuple):
@@ -169,6 +193,7 @@ class Costs(NamedTuple):
     state_bytes: np.ndarray  # bytes of weights, gradients and optimizer state
     activations: np.ndarray  # bytes kept from forward to backward
     scratch: np.ndarray  # bytes of temporaries while the part runs
+    deferred: np.ndarray  # bytes beyond the activations that its weights' gradients read, if they are deferred
 
 
 class Mode(NamedTuple):
@@ -180,12 +205,18 @@ class Mode(NamedTuple):
     micro_batch_size: int
     checkpointed: bool
     replicas: int = 1  # dp times cp
-    sharded: bool = False
-    pipelined: bool = False
+    fsdp_shards: int = 0  # the replicas that share a copy of the weights, or 0 without FSDP
+    pp: int = 1
     graphed: bool = False
     tp: int = 1
     cp: int = 1
     ep: int = 1
+    ends_share_rank: bool = True  # whether the embedding and the head do
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in an element of the compute dtype."""
+        return 4 if self.precision == "fp32" else 2
 
 
 class Shard(NamedTuple):
@@ -194,6 +225,8 @@ class Shard(NamedTuple):
     part: Part
     replicas: int  # the ranks that hold the same weights
     tokens: float  # how many of a micro-batch's tokens this rank processes
+    stride: int  # how far apart the replicas' ranks are
+    shards: int  # the replicas that divide the optimizer's state, and under FSDP the weights
 
 
 def shard_of(work: Workload, part: Part, mode: Mode) -> Shard:
@@ -209,17 +242,29 @@ def shard_of(work: Workload, part: Part, mode: Mode) -> Shard:
         held = 1 - split * (1 - 1 / degree) / part.parameters
         counts = ("matrices", "trained_matrices", "parameters", "trained", *(() if part.experts else ("active",)))
         part = part._replace(**{name: round(held * getattr(part, name)) for name in counts})
-    return Shard(part, replicas, tokens)
+    stride = mode.ep if part.experts else mode.tp
+    shards = mode.fsdp_shards * mode.tp // stride if mode.fsdp_shards else replicas
+    return Shard(part, replicas, tokens, stride, shards)
 
 
 def part_costs(work: Workload, mode: Mode, speeds: Speeds) -> Costs:
-    shards = {part: shard_of(work, part, mode) for part in set(work.parts)}
-    known = {part: (*_seconds(work, own, mode, speeds), *_bytes(work, own, mode)) for part, own in shards.items()}
-    return Costs(*np.array([known[part] for part in work.parts]).T)
+    return Costs(*distinct_costs(work, mode, speeds)[:, work.distinct_index])
 
 
-def _seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> tuple[float, float, float, float]:
-    config, (part, replicas, tokens) = work.config, shard
+def distinct_costs(work: Workload, mode: Mode, speeds: Speeds) -> np.ndarray:
+    """A row for each field of `Costs`, and a column for each distinct part."""
+    columns = []
+    for part in work.distinct_parts:
+        shard = shard_of(work, part, mode)
+        seconds = *_pass_seconds(work, shard, mode, speeds), _update_seconds(work, shard, mode, speeds)
+        columns.append((*seconds, *_bytes(work, shard, mode), _deferred_bytes(work.config, shard, mode)))
+    return np.array(columns).T
+
+
+def _pass_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> tuple[float, float, float]:
+    config = work.config
+    part = shard.part
+    tokens = shard.tokens
     matmuls = config.n_experts / mode.ep / config.experts_per_token if part.experts else 1  # that share the tokens
     rows = tokens + matmuls * speeds.half_rate_rows
     per_weight = 2 * rows * (1 + speeds.half_rate_width / config.n_embd) / speeds.matmul
@@ -228,14 +273,28 @@ def _seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> tuple[
     moved = part.saved * _saved_by_rank(config, part, mode) * (2.0 if mode.compiled else 4.0)
     if part.kind == "head":
         moved += config.vocab_size / mode.tp * (4 if mode.compiled else 12)
+    quantized = 0.0
     if mode.precision == "fp8" and mode.on_gpu and part.kind in ("attention", "mlp") and not part.experts:
         per_weight *= 1 - (1 - _FP8_MATMUL_TIME) * part.trained_matrices / max(part.matrices, 1)
         moved *= 1.5 if mode.compiled else 4
-    elementwise, collectives = tokens * moved / speeds.memory, _collective_seconds(config, shard, mode, speeds)
+        if mode.fsdp_shards:  # each use reads the gathered bf16 weights for their scale, and again to write fp8
+            quantized = (5 if mode.compiled else 20) * part.trained_matrices / speeds.memory
+    elementwise = tokens * moved / speeds.memory
+    waiting = speeds.links.seconds(*axis_collectives(config, shard, mode))
+    if part.experts and mode.ep > 1:  # the host waits for the all-to-alls' sizes
+        waiting += speeds.launch / 4
 
-    forward = part.active * per_weight + attention + elementwise + collectives
-    backward = part.active * per_weight + 2.5 * attention + 1.5 * elementwise + collectives
-    wgrad = part.trained_active * per_weight + 12 * part.trained / speeds.memory
+    matmul = part.active * per_weight
+    wgrad_matmul = part.trained_active * per_weight
+    if part.experts and speeds.loops_over_experts:  # the host reads the counts, so it can't run ahead of the device
+        launches = 3 * config.n_experts / mode.ep * _EXPERT_LAUNCH
+        matmul = max(matmul, launches)
+        wgrad_matmul = max(wgrad_matmul, launches * (part.trained_matrices > 0))
+        waiting += speeds.launch / 2
+
+    forward = matmul + attention + elementwise + quantized + waiting
+    backward = matmul + 2.5 * attention + 1.5 * elementwise + quantized + waiting
+    wgrad = wgrad_matmul + 12 * part.trained / speeds.memory
     if part.kind == "head":  # it computes its gradients in the forward pass
         forward, backward, wgrad = forward + backward + wgrad, 0.0, 0.0
     elif mode.checkpointed:
@@ -246,51 +305,57 @@ def _seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> tuple[
         forward, backward, wgrad = forward * slowdown, backward * slowdown, wgrad * slowdown
     else:
         forward, backward = forward + speeds.launch / 2, backward + speeds.launch / 2
+    return forward, backward, wgrad
 
-    update = 40 * part.trained / speeds.memory / replicas
-    if _muon(work, part):
-        busy = replicas
-        if mode.sharded and not part.experts:  # each matrix is gathered, and so is its update
-            busy = min(busy, muon_stack_size(part.trained_matrices // 3, busy))  # a small stack leaves ranks idle
-            update += 6 * part.trained_matrices * mode.tp / speeds.link
-        elif mode.tp > 1 and not part.experts:
-            update += 6 * part.trained_matrices * mode.tp / replicas / speeds.link_among(mode.tp)
+
+def _update_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> float:
+    config = work.config
+    part = shard.part
+    update = 40 * part.trained / speeds.memory / shard.shards
+    if uses_muon(work, part):
+        owners: float = shard.shards
+        if not part.experts:  # a matrix has one owner, so ranks are idle if there are too few to go round
+            owners = min(owners, max(1, work.muon_elements / mode.pp / mode.tp / max(work.matrix_sizes)))
         short_side = min(config.n_embd, config.mlp_width) if part.experts else config.n_embd
-        update += 26 * short_side * part.trained_matrices / speeds.matmul / busy
+        update += 26 * short_side * part.trained_matrices / speeds.matmul / owners
     if mode.on_gpu and not mode.graphed:
-        update = max(update, _OPTIMIZER_HOST_COST / (1 if mode.sharded else replicas))
-    return forward, backward, wgrad, update
+        update = max(update, _OPTIMIZER_HOST_COST / (1 if mode.fsdp_shards else shard.replicas))
+    return update
 
 
-def _collective_seconds(config: ArgonneConfig, shard: Shard, mode: Mode, speeds: Speeds) -> float:
-    """The collectives of tp, cp and ep in a part's forward pass, and again in its backward. Nothing overlaps them."""
-
-    def collective(elements: float, degree: int, spanned: int) -> float:
-        sent = shard.tokens * elements * _itemsize(mode) * (degree - 1) / degree
-        return sent / speeds.link_among(spanned) + speeds.latency * (degree > 1)
-
-    if shard.part.experts:  # two all-to-alls, and the host waits for their sizes
-        host_sync = speeds.launch / 4 if mode.ep > 1 else 0.0
-        return 2 * collective(config.experts_per_token * config.n_embd, mode.ep, mode.ep) + host_sync
-    seconds = (2 if shard.part.kind in ("attention", "mlp") else 1) * collective(config.n_embd, mode.tp, mode.tp)
-    if shard.part.kind == "attention":  # queries and outputs, keys and values
-        heads = config.n_head + math.lcm(config.n_kv_head, mode.tp * mode.cp)
-        seconds += 2 * collective(heads * config.head_dim / mode.tp, mode.cp, mode.cp * mode.tp)
-    return seconds
+def axis_collectives(config: ArgonneConfig, shard: Shard, mode: Mode) -> list[Collective]:
+    """The collectives of tp, cp and ep in a part's forward pass. Its backward pass mirrors them, and none overlaps."""
+    kind = shard.part.kind
+    hidden = shard.tokens * config.n_embd * mode.itemsize
+    if shard.part.experts:  # to the experts and back
+        return [Collective("all_to_all", 2 * config.experts_per_token * hidden, mode.ep, calls=2)]
+    collectives = []
+    if mode.tp > 1 and kind != "embedding":
+        collectives.append(Collective("all_gather", hidden, mode.tp))
+    if mode.tp > 1 and kind != "head":
+        collectives.append(Collective("reduce_scatter", hidden, mode.tp))
+    if mode.cp > 1 and kind == "attention":  # queries and outputs, keys and values
+        heads = 2 * (config.n_head + math.lcm(config.n_kv_head, mode.tp * mode.cp)) / mode.tp
+        size = shard.tokens * heads * config.head_dim * mode.itemsize
+        collectives.append(Collective("all_to_all", size, mode.cp, mode.tp, calls=2))
+    return collectives
 
 
 def _bytes(work: Workload, shard: Shard, mode: Mode) -> tuple[float, float, float]:
-    config, (part, replicas, tokens), itemsize = work.config, shard, _itemsize(mode)
+    config = work.config
+    part = shard.part
+    tokens = shard.tokens
+    itemsize = mode.itemsize
     frozen = part.parameters - part.trained
-    state = 4 * (2 * part.trained - _muon(work, part) * part.trained_matrices)
-    if mode.sharded and replicas > 1:
-        state_bytes = (4 * part.parameters + 4 * part.trained + state) / replicas
-        if mode.pipelined or part.kind in ("embedding", "head"):  # these stay gathered, with their whole gradients
+    state = 4 * (2 * part.trained - uses_muon(work, part) * part.trained_matrices)
+    if mode.fsdp_shards and shard.replicas > 1:
+        state_bytes = (4 * part.parameters + 4 * part.trained + state) / shard.shards
+        if mode.pp > 1 or part.kind in ("embedding", "head"):  # these stay gathered, with their whole gradients
             state_bytes += itemsize * part.parameters + 4 * part.trained
     else:
         quantized = work.tuning.quantize if part.kind in ("attention", "mlp") else None
         frozen_bytes = frozen * {"nf4": 0.52, "int8": 1.0, None: itemsize}[quantized]
-        state_bytes = 8 * part.trained + state / replicas + frozen_bytes
+        state_bytes = 8 * part.trained + state / shard.replicas + frozen_bytes
         state_bytes += 2 * part.trained_matrices * (itemsize == 2)  # the compute-dtype weight
         if mode.precision == "fp8" and part.kind != "head" and not part.experts:
             state_bytes += 2 * part.trained_matrices  # in two layouts
@@ -299,6 +364,8 @@ def _bytes(work: Workload, shard: Shard, mode: Mode) -> tuple[float, float, floa
     if part.kind == "attention" and not mode.on_gpu:
         activations += tokens * config.n_head / mode.tp * _kept_attention_weights(work, itemsize)
     scratch = activations + (4 if itemsize == 4 else 6) * part.trained  # a gradient before it is summed, and its cast
+    if mode.fsdp_shards and mode.pp == 1 and part.kind in ("attention", "mlp"):  # its weights, and those prefetched
+        scratch += 2 * itemsize * part.parameters
     if part.kind == "head":
         activations += 4 * part.trained_matrices
         vocab = -(-config.vocab_size // mode.tp)
@@ -309,14 +376,26 @@ def _bytes(work: Workload, shard: Shard, mode: Mode) -> tuple[float, float, floa
     return state_bytes, activations, scratch
 
 
+def _deferred_bytes(config: ArgonneConfig, shard: Shard, mode: Mode) -> float:
+    """The gradient of each linear layer's output, and the layer's input too if that was recomputed."""
+    kind = shard.part.kind
+    if kind == "attention":
+        inner_input = config.n_head * config.head_dim
+        inner_outputs = inner_input + 2 * config.n_kv_head * config.head_dim
+    elif kind == "mlp":
+        inner_input = config.mlp_width
+        inner_outputs = config.mlp_width * (1 if config.classic else 2)
+    else:
+        return 0.0
+    inner = inner_outputs + inner_input * mode.checkpointed
+    outer = config.n_embd * (1 + mode.checkpointed)
+    width = config.experts_per_token * (inner + outer) if shard.part.experts else inner / mode.tp + outer
+    return shard.tokens * width * mode.itemsize * (shard.part.trained_matrices > 0)
+
+
 def residual_bytes(precision: Precision) -> int:
     """The size of an element of the hidden states between sublayers and between stages."""
     return 2 if precision in ("bf16", "fp8") else 4
-
-
-def _itemsize(mode: Mode) -> int:
-    """The bytes in an element of the compute dtype."""
-    return 4 if mode.precision == "fp32" else 2
 
 
 def _saved_by_rank(config: ArgonneConfig, part: Part, mode: Mode) -> float:
@@ -326,14 +405,14 @@ def _saved_by_rank(config: ArgonneConfig, part: Part, mode: Mode) -> float:
         return saved
     if part.kind == "attention":  # the repeated keys and values, and the output on both sides of an all-to-all
         heads = 2 * (math.lcm(config.n_kv_head, mode.tp * mode.cp) - config.n_kv_head) + config.n_head * (mode.cp > 1)
-        saved += heads * config.head_dim * _itemsize(mode)
-    gathered = _itemsize(mode) * config.n_embd * (part.kind != "embedding")  # the norm's output
+        saved += heads * config.head_dim * mode.itemsize
+    gathered = mode.itemsize * config.n_embd * (part.kind != "embedding")  # the norm's output
     return gathered + (saved - gathered) / mode.tp
 
 
 def _saved_per_token(config: ArgonneConfig, kind: Kind, mode: Mode) -> float:
     """The bytes that autograd saves for each token."""
-    itemsize, n_embd = _itemsize(mode), config.n_embd
+    itemsize, n_embd = mode.itemsize, config.n_embd
     mask = (1 if mode.compiled or mode.on_gpu else itemsize) * (config.dropout > 0)
     norm = n_embd * (residual_bytes(mode.precision) + itemsize + mask)
     if kind == "attention":
@@ -355,23 +434,28 @@ def _kept_attention_weights(work: Workload, itemsize: int) -> float:
     return itemsize * min(time, (time + CPU_BLOCK) / 2) if uses_blockwise_attention(time, bf16=itemsize == 2) else 0
 
 
-def muon_stack_size(elements: int, fsdp_replicas: int) -> int:
-    """How many matrices of one shape Muon takes at once. The cap keeps its scratch from growing with the replicas."""
+def muon_stack_size(elements: int, holders: int) -> int:
+    """How many matrices of one shape Muon takes at once. The cap keeps its scratch from growing with the holders."""
     chunk = max(1, _MUON_CHUNK_BYTES // (4 * elements))
-    return max(1, min(chunk * fsdp_replicas, _MUON_STACK_BYTES // (4 * elements)))
+    return max(1, min(chunk * holders, _MUON_STACK_BYTES // (4 * elements)))
 
 
-def muon_scratch(work: Workload, holders: int, expert_shards: int = 1) -> float:
+def muon_scratch(work: Workload, mode: Mode) -> float:
     """The bytes that Muon's step needs beside its state: copies of a stack, and Newton-Schulz on one chunk of it.
 
-    `holders` is how many ranks gather each matrix. A rank's experts are taken all at once.
+    Under FSDP the stack is what an owner receives in one all-to-all. A rank's experts are taken all at once.
     """
-    trained = sum(part.trained_matrices for part in work.parts if _muon(work, part))
-    sizes = map(math.prod, work.config.linear_shapes().values())
-    stacks = [(muon_stack_size(size, holders), size) for size in sizes]
-    dense = max(size * (12 * count + 16 * -(-count // holders)) for count, size in stacks)
-    return min(28 * trained, max(dense, 28 * work.parts[2].experts / 3 / expert_shards))
+    if mode.fsdp_shards:
+        owners = mode.fsdp_shards * mode.tp
+        chunk = max(size * muon_stack_size(size, 1) for size in work.matrix_sizes)
+        received = min(work.muon_elements / mode.pp / owners, MUON_ROUND_BYTES / 4)
+        dense = 12 * max(received, chunk) + 16 * chunk
+    else:
+        stacks = [(muon_stack_size(size, mode.tp), size) for size in work.matrix_sizes]
+        dense = max(size * (12 * count + 16 * -(-count // mode.tp)) for count, size in stacks)
+    experts = work.parts[2].experts / 3 / (mode.fsdp_shards * mode.tp or mode.ep)
+    return min(28 * work.muon_elements, max(dense, 28 * experts))
 
 
-def _muon(work: Workload, part: Part) -> bool:
+def uses_muon(work: Workload, part: Part) -> bool:
     return work.optimizer == "muon" and part.kind in ("attention", "mlp")

@@ -7,7 +7,7 @@ import resource
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -29,42 +29,45 @@ class Gpu(NamedTuple):
     flops: float  # dense, in 16 bits
     bandwidth: float  # bytes a second, to its own memory
     link: float  # bytes a second, to another GPU in the node
+    network: float  # Gbit/s: its share of the network cards that its usual node has
     bf16: bool = True
     fp8: bool = False
+    grouped_mm: bool = False  # whether torch has a kernel for it, as on sm90 and sm100. Else it loops over the experts
 
 
 GPUS = {  # a GPU matches the first entry whose words are all in its name
-    "GB200": Gpu(186, 2500e12, 8.0e12, 900e9, fp8=True),
-    "B200": Gpu(180, 2250e12, 7.7e12, 900e9, fp8=True),
-    "GH200": Gpu(96, 989e12, 4.0e12, 150e9, fp8=True),
-    "H200 NVL": Gpu(141, 835e12, 4.8e12, 50e9, fp8=True),
-    "H200": Gpu(141, 989e12, 4.8e12, 450e9, fp8=True),
-    "H100 PCIe": Gpu(80, 756e12, 2.0e12, 50e9, fp8=True),
-    "H100 NVL": Gpu(94, 835e12, 3.9e12, 50e9, fp8=True),
-    "H100": Gpu(80, 989e12, 3.35e12, 450e9, fp8=True),
-    "H800 PCIe": Gpu(80, 756e12, 2.0e12, 50e9, fp8=True),
-    "H800": Gpu(80, 989e12, 3.35e12, 200e9, fp8=True),
-    "A100 PCIe": Gpu(80, 312e12, 1.555e12, 25e9),
-    "A100": Gpu(80, 312e12, 1.6e12, 300e9),
-    "L40S": Gpu(48, 362e12, 0.86e12, 25e9, fp8=True),
-    "L40": Gpu(48, 181e12, 0.86e12, 25e9, fp8=True),
-    "L4": Gpu(24, 121e12, 0.3e12, 25e9, fp8=True),
-    "A40": Gpu(48, 150e12, 0.7e12, 25e9),
-    "A10G": Gpu(24, 70e12, 0.6e12, 25e9),
-    "A10": Gpu(24, 125e12, 0.6e12, 25e9),
-    "6000 Ada": Gpu(48, 364e12, 0.96e12, 25e9, fp8=True),
-    "A6000": Gpu(48, 155e12, 0.77e12, 25e9),
-    "5090": Gpu(32, 209e12, 1.79e12, 50e9, fp8=True),
-    "4090": Gpu(24, 165e12, 1.0e12, 25e9, fp8=True),
-    "3090": Gpu(24, 71e12, 0.94e12, 25e9),
-    "V100S": Gpu(32, 130e12, 1.13e12, 12e9, bf16=False),
-    "V100 PCIe": Gpu(32, 112e12, 0.9e12, 12e9, bf16=False),
-    "V100": Gpu(32, 125e12, 0.9e12, 150e9, bf16=False),
-    "T4": Gpu(16, 65e12, 0.32e12, 12e9, bf16=False),
-    "MI325X": Gpu(256, 1307e12, 6.0e12, 448e9),
-    "MI300X": Gpu(192, 1307e12, 5.3e12, 448e9),
-    "MI250X": Gpu(64, 191e12, 1.6e12, 100e9),  # one of its two dies, each of which is a device
-    "MI210": Gpu(64, 181e12, 1.6e12, 25e9),
+    "GB200": Gpu(186, 2500e12, 8.0e12, 900e9, 400, fp8=True, grouped_mm=True),
+    "B200": Gpu(180, 2250e12, 7.7e12, 900e9, 400, fp8=True, grouped_mm=True),
+    "GH200": Gpu(96, 989e12, 4.0e12, 150e9, 400, fp8=True, grouped_mm=True),
+    "H200 NVL": Gpu(141, 835e12, 4.8e12, 50e9, 200, fp8=True, grouped_mm=True),
+    "H200": Gpu(141, 989e12, 4.8e12, 450e9, 400, fp8=True, grouped_mm=True),
+    "H100 PCIe": Gpu(80, 756e12, 2.0e12, 50e9, 200, fp8=True, grouped_mm=True),
+    "H100 NVL": Gpu(94, 835e12, 3.9e12, 50e9, 200, fp8=True, grouped_mm=True),
+    "H100 HBM2e": Gpu(96, 989e12, 2.4e12, 450e9, 400, fp8=True, grouped_mm=True),
+    "H100": Gpu(80, 989e12, 3.35e12, 450e9, 400, fp8=True, grouped_mm=True),
+    "H800 PCIe": Gpu(80, 756e12, 2.0e12, 50e9, 200, fp8=True, grouped_mm=True),
+    "H800": Gpu(80, 989e12, 3.35e12, 200e9, 400, fp8=True, grouped_mm=True),
+    "A100 PCIe": Gpu(80, 312e12, 1.555e12, 25e9, 100),
+    "A100": Gpu(80, 312e12, 1.6e12, 300e9, 200),
+    "L40S": Gpu(48, 362e12, 0.86e12, 25e9, 100, fp8=True),
+    "L40": Gpu(48, 181e12, 0.86e12, 25e9, 100, fp8=True),
+    "L4": Gpu(24, 121e12, 0.3e12, 25e9, 100, fp8=True),
+    "A40": Gpu(48, 150e12, 0.7e12, 25e9, 100),
+    "A10G": Gpu(24, 70e12, 0.6e12, 25e9, 100),
+    "A10": Gpu(24, 125e12, 0.6e12, 25e9, 100),
+    "6000 Ada": Gpu(48, 364e12, 0.96e12, 25e9, 12.5, fp8=True),
+    "A6000": Gpu(48, 155e12, 0.77e12, 25e9, 12.5),
+    "5090": Gpu(32, 209e12, 1.79e12, 50e9, 12.5, fp8=True),
+    "4090": Gpu(24, 165e12, 1.0e12, 25e9, 12.5, fp8=True),
+    "3090": Gpu(24, 71e12, 0.94e12, 25e9, 12.5),
+    "V100S": Gpu(32, 130e12, 1.13e12, 12e9, 100, bf16=False),
+    "V100 PCIe": Gpu(32, 112e12, 0.9e12, 12e9, 100, bf16=False),
+    "V100": Gpu(32, 125e12, 0.9e12, 150e9, 100, bf16=False),
+    "T4": Gpu(16, 65e12, 0.32e12, 12e9, 100, bf16=False),
+    "MI325X": Gpu(256, 1307e12, 6.0e12, 448e9, 400),
+    "MI300X": Gpu(192, 1307e12, 5.3e12, 448e9, 400),
+    "MI250X": Gpu(64, 191e12, 1.6e12, 100e9, 100),  # one of its two dies, each of which is a device
+    "MI210": Gpu(64, 181e12, 1.6e12, 25e9, 100),
 }
 STAND_IN = "A6000"  # for the speed of a GPU that has no data sheet here
 
@@ -79,16 +82,31 @@ class Hardware:
     per_node: int = 8  # GPUs; traffic between more than these crosses the network
     first_gpu: int = 0
     fp8: bool = False
+    network: float | None = None  # Gbit/s for each GPU, if the user has said
 
     @property
     def gpu(self) -> Gpu | None:
         return data_sheet(self.name) if self.kind == "cuda" else None
 
+    @property
+    def network_gigabits(self) -> float:
+        return self.network or (self.gpu or GPUS[STAND_IN]).network
+
+    def in_cluster(self, network: float | None, per_node: int | None) -> "Hardware":
+        """These devices, with `--network` and `--gpus-per-node` where they are given."""
+        if self.kind == "cpu" and (network or per_node):
+            warn("--network and --gpus-per-node describe GPUs, and this plan is for a CPU.")
+            return self
+        return replace(self, network=network or self.network, per_node=per_node or self.per_node)
+
     def describe(self) -> str:
         if self.kind == "cpu":
             return f"{self.cores} CPU cores, {format_bytes(self.memory[0])} free"
         unknown = "" if self.gpu else f"; its speed is unknown, so it is planned for as an {STAND_IN}"
-        return f"{len(self.memory)} x {self.name}, at least {format_bytes(min(self.memory))} free on each{unknown}"
+        text = f"{len(self.memory)} x {self.name}, at least {format_bytes(min(self.memory))} free on each"
+        if len(self.memory) > self.per_node:
+            text += f", {self.per_node} to a node, {self.network_gigabits:g} Gbit/s of network for each"
+        return text + unknown
 
 
 @cache

@@ -12,6 +12,8 @@ from argonne.model.config import ArgonneConfig
 from argonne.planner.cost_model import Mode, Workload, part_costs, speeds_of
 from argonne.planner.hardware import parse_hardware
 
+MAX_LAYERS = 1024
+
 
 def max_stages(config: ArgonneConfig) -> int:
     """Each sublayer can be a stage, and so can the head. The embedding has too little work to be one."""
@@ -19,6 +21,9 @@ def max_stages(config: ArgonneConfig) -> int:
 
 
 def require_parts(config: ArgonneConfig, stages: int, fix: str) -> None:
+    """Refuse a model that has too few parts for so many stages, or more than can be planned."""
+    if config.n_layer > MAX_LAYERS:
+        raise UserError(f"n_layer is {config.n_layer:,}, but a model may have at most {MAX_LAYERS:,} layers.")
     if stages > max_stages(config):
         raise UserError(
             f"{stages} stages are more than the model has parts: {max_stages(config)}, counting each layer's "
@@ -26,36 +31,74 @@ def require_parts(config: ArgonneConfig, stages: int, fix: str) -> None:
         )
 
 
-def spans(values: np.ndarray) -> np.ndarray:
-    """`spans(values)[i, j]` is `sum(values[i:j])`."""
-    sums = np.concatenate([[0], np.cumsum(values)])
-    return sums[None, :] - sums[:, None]
+def running_sums(values: np.ndarray) -> np.ndarray:
+    """Entry i is `sum(values[:i])`."""
+    return np.concatenate([[0], np.cumsum(values)])
 
 
-def partition(seconds: np.ndarray, stages: int, fits: np.ndarray | None = None) -> tuple[int, ...] | None:
+def partition(seconds: np.ndarray, stages: int, reaches: list[np.ndarray] | None = None) -> tuple[int, ...] | None:
     """The cuts that minimise the slowest stage's time, and among those the most even.
 
-    `fits[s, i, j]` says whether stage s has the memory for parts i to j. Returns None if no split fits.
+    `reaches[s][i]` is as far as stage s has the memory to go, if it starts at part i. Returns None if no split fits.
     """
-    allowed = np.triu(np.ones((stages, len(seconds) + 1, len(seconds) + 1), dtype=bool), k=1)
-    allowed[0, 0, 1] = False  # the embedding alone
-    cost = np.where(allowed if fits is None else allowed & fits, spans(seconds), np.inf)
+    sums = running_sums(seconds)
+    reaches = reaches or [np.full(len(sums), len(seconds))] * stages
+    farthest = 0
+    for in_memory in reaches:
+        farthest = in_memory[farthest]
+    if farthest < len(seconds):
+        return None
+    even = sums[-1] / stages
+    slack = seconds.max()
+    while True:  # a tight bound leaves few places for each cut
+        cuts = _partition_within(sums, reaches, even + slack)
+        if cuts or even + slack > sums[-1]:
+            return cuts
+        slack *= 4
 
-    slowest = cost[0, 0]  # for each place where the stages so far could end
-    for stage in cost[1:]:
-        slowest = np.maximum(slowest[:, None], stage).min(axis=0)
-    if np.isinf(slowest[-1]):
+
+def _partition_within(sums: np.ndarray, reaches: list[np.ndarray], bound: float) -> tuple[int, ...] | None:
+    """The best cuts among those that keep each stage within `bound` seconds."""
+    parts = len(sums) - 1
+    in_time = np.searchsorted(sums, sums + bound, side="right") - 1
+    latest = [0]
+    for in_memory in reaches:
+        latest.append(min(in_time[latest[-1]], in_memory[latest[-1]]))
+    earliest = np.searchsorted(sums, sums[-1] - bound * np.arange(len(reaches), -1, -1)).clip(min=2)
+    earliest[0] = 0  # the next cut is at 2 or later, so that the embedding is never alone
+    if (earliest > latest).any():
+        return None
+    first_starts = np.searchsorted(sums, sums - bound)  # for each end
+
+    choices = []  # for each stage: a row for each place where it could end, with its starts and their seconds
+    slowest = np.full(parts + 1, np.inf)  # by where the stages so far end
+    slowest[0] = 0
+    for stage, in_memory in enumerate(reaches):
+        ends = np.arange(earliest[stage + 1], latest[stage + 1] + 1)
+        first = np.maximum(first_starts[ends], earliest[stage])
+        width = max(1, (np.minimum(ends - 1, latest[stage]) - first).max() + 1)
+        starts = np.minimum(first[:, None] + np.arange(width), ends[:, None] - 1)
+        cost = np.where(ends[:, None] <= in_memory[starts], sums[ends, None] - sums[starts], np.inf)
+        choices.append((ends, starts, cost))
+        slowest = _by_end(ends, np.maximum(slowest[starts], cost).min(axis=1), parts)
+    if slowest[-1] > bound:
         return None
 
-    squares = np.where(cost <= slowest[-1] * (1 + 1e-9), cost**2, np.inf)
-    total, starts = squares[0, 0], []
-    for stage in squares[1:]:
-        starts.append((total[:, None] + stage).argmin(axis=0))
-        total = (total[:, None] + stage).min(axis=0)
-    cuts = [len(seconds)]
-    for start in reversed(starts):
-        cuts.append(int(start[cuts[-1]]))
-    return 0, *reversed(cuts)
+    squares = [_by_end(np.array([0]), np.zeros(1), parts)]  # the least sum of them, before each stage
+    for ends, starts, cost in choices:
+        cost[cost > slowest[-1] * (1 + 1e-9)] = np.inf
+        squares.append(_by_end(ends, (squares[-1][starts] + cost**2).min(axis=1), parts))
+    cuts = [parts]
+    for (ends, starts, cost), before in zip(choices[::-1], squares[-2::-1], strict=True):
+        row = cuts[-1] - ends[0]
+        cuts.append(int(starts[row, (before[starts[row]] + cost[row] ** 2).argmin()]))
+    return tuple(reversed(cuts))
+
+
+def _by_end(ends: np.ndarray, values: np.ndarray, parts: int) -> np.ndarray:
+    everywhere = np.full(parts + 1, np.inf)
+    everywhere[ends] = values
+    return everywhere
 
 
 def split_model(config: ArgonneConfig, stages: int) -> list[range]:

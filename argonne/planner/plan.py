@@ -6,7 +6,7 @@ from typing import Literal
 
 from argonne.console import plural
 
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v"]
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 DEGREES = ("pp", "dp", "tp", "cp", "ep")
@@ -20,7 +20,7 @@ class Plan:
     dp: int
     fsdp: bool
     schedule: Schedule
-    cuts: tuple[int, ...]  # stage s runs on pp_rank s % pp, and holds the parts from cuts[s] up to cuts[s + 1]
+    cuts: tuple[int, ...]  # stage s holds the parts from cuts[s] up to cuts[s + 1]
     micro_batch_size: int
     micro_batches: int  # in one run of the schedule
     activation_checkpointing: bool
@@ -33,6 +33,7 @@ class Plan:
     tp: int = 1
     cp: int = 1
     ep: int = 1  # takes no workers of its own: each `ep` consecutive ranks of a stage share the experts among them
+    fsdp_group: int | None = None  # FSDP shards within so many consecutive replicas of the dp x cp. None is all
 
     @property
     def workers(self) -> int:
@@ -46,6 +47,24 @@ class Plan:
     def stages(self) -> list[range]:
         return [range(start, stop) for start, stop in pairwise(self.cuts)]
 
+    @property
+    def fsdp_shards(self) -> int:
+        """The replicas that share one copy of the weights."""
+        return (self.fsdp_group or self.dp * self.cp) if self.fsdp else 1
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the weights' gradients are deferred. That takes `FusedLinear`, which FSDP can't use."""
+        return is_zero_bubble(self.schedule) and not self.fsdp
+
+    def rank_of_stage(self, stage: int) -> int:
+        """The pipeline rank that runs a stage."""
+        return stage_ranks(self.schedule, self.pp)[stage]
+
+    def stages_of(self, pp_rank: int) -> list[int]:
+        """The stages that a pipeline rank runs, in the order of the forward pass."""
+        return [stage for stage, rank in enumerate(stage_ranks(self.schedule, self.pp)) if rank == pp_rank]
+
     def accumulation_steps(self, batch_size: int) -> int:
         """How often the schedule runs for one optimizer step."""
         return -(-batch_size // (self.dp * self.micro_batches * self.micro_batch_size))
@@ -55,7 +74,7 @@ class Plan:
         if (size := self.micro_batch_size) > 1:  # a divisor, so that the batch needs no more padding
             divisor = max(n for n in range(1, size // 2 + 1) if size % n == 0)
             return replace(self, micro_batch_size=divisor if 4 * divisor > size else size // 2)
-        if self.cuda_graphs:  # each micro-batch in flight has scratch memory of its own
+        if self.cuda_graphs:  # their memory pools are reserved for good
             return replace(self, cuda_graphs=False)
         if not self.activation_checkpointing:
             return replace(self, activation_checkpointing=True)
@@ -69,6 +88,8 @@ class Plan:
             layout += f" x {self.dp} {'FSDP replicas' if self.fsdp else 'replicas'}"
         layout += "".join(f" x {axis} {degree}" for axis, degree in (("cp", self.cp), ("tp", self.tp)) if degree > 1)
         layout += " with FSDP" if self.fsdp and self.dp == 1 else ""
+        if self.fsdp and self.fsdp_shards < self.dp * self.cp:
+            layout += f", sharded in groups of {self.fsdp_group}"
         return layout + (f", ep {self.ep}" if self.ep > 1 else "")
 
     def describe(self) -> str:
@@ -88,12 +109,27 @@ class Plan:
 
 
 def stages_per_worker(schedule: Schedule) -> int:
-    return 2 if schedule in ("interleaved", "zero-bubble") else 1
+    return 1 if schedule in ("gpipe", "1f1b") else 2
+
+
+def is_zero_bubble(schedule: Schedule) -> bool:
+    return schedule in ("zero-bubble", "zero-bubble-v")
+
+
+def stage_ranks(schedule: Schedule, pp: int) -> list[int]:
+    """Each stage's pipeline rank. A V goes down the ranks and comes back, and the other schedules go round."""
+    ranks = list(range(pp))
+    return ranks + ranks[::-1] if schedule == "zero-bubble-v" else ranks * stages_per_worker(schedule)
+
+
+def runs_in_rounds(schedule: Schedule) -> bool:
+    """Whether the micro-batches must divide into equal rounds of at least one for each rank."""
+    return schedule in ("interleaved", "zero-bubble")
 
 
 def runnable_count(schedule: Schedule, pp: int, micro_batches: int) -> int:
     """Round `micro_batches` up to a count that torch's schedule accepts."""
     count = micro_batches if schedule == "gpipe" else max(micro_batches, pp)
-    while stages_per_worker(schedule) > 1 and count % (count // pp):
+    while runs_in_rounds(schedule) and count % (count // pp):
         count += 1
     return count

@@ -1,28 +1,32 @@
 """Choosing the layout with the shortest step that fits in memory, within what the user has fixed."""
 
 import math
-import sys
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
 from itertools import chain, combinations, groupby, product
 from typing import NamedTuple, TypeVar
 
 from argonne.errors import UserError
-from argonne.planner.cost_model import Workload
+from argonne.planner.cost_model import Workload, has_grouped_kernel
 from argonne.planner.degrees import why_not_degrees
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import Hardware, default_threads
-from argonne.planner.partition import max_stages, partition, require_parts
-from argonne.planner.plan import DEGREES, Plan, Precision, Schedule, runnable_count, stages_per_worker
+from argonne.planner.partition import max_stages, require_parts
+from argonne.planner.plan import DEGREES, Plan, Precision, Schedule, stages_per_worker
+from argonne.planner.ranking import MARGIN, Outline, fastest_fitting, nearest_to_fitting
 
 T = TypeVar("T")
 
-_SCHEDULES: tuple[Schedule, ...] = ("1f1b", "interleaved", "zero-bubble")  # GPipe is never faster than 1F1B
-_MARGIN = 1.025  # of plans this close to the fastest, the simplest is taken
+_SCHEDULES: tuple[Schedule, ...] = ("1f1b", "interleaved", "zero-bubble", "zero-bubble-v")  # GPipe never wins
 _AXES_MARGIN = 1.1  # how much faster tp, cp or ep must be than stages and replicas alone
-_LAYOUT = (*DEGREES, "fsdp", "schedule")
-_MEMORY_CHOICES = ("micro_batch_size", "cuda_graphs", "activation_checkpointing", "schedule", "fsdp")  # smallest first
+_LAYOUT = (*DEGREES, "fsdp", "fsdp_group", "schedule")
+# The smallest change comes first.
+_MEMORY_CHOICES = ("micro_batch_size", "cuda_graphs", "activation_checkpointing", "schedule", "fsdp_group", "fsdp")
 _MAX_GPUS = 1024
+_MAX_PP = 32  # unless --pp or --dp asks for more
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Request:
     tp: int | None = None
     cp: int | None = None
     ep: int | None = None
+    fsdp_group: int | None = None  # implies fsdp
 
 
 class _Axes(NamedTuple):
@@ -51,8 +56,8 @@ class _Axes(NamedTuple):
     ep: int = 1
 
 
-def why_no_cuda_graphs(work: Workload, plan: Plan) -> str | None:
-    """What keeps a plan from using CUDA graphs, if anything does."""
+def why_no_cuda_graphs(work: Workload, plan: Plan, hardware: Hardware | None = None) -> str | None:
+    """What keeps a plan from using CUDA graphs, if anything does: on any GPU, or on this `hardware`."""
     if plan.device != "cuda":
         return "they need a GPU"
     if plan.fsdp:
@@ -63,6 +68,8 @@ def why_no_cuda_graphs(work: Workload, plan: Plan) -> str | None:
         return work.edit.host_sync
     if _lacks_grouped_kernel(work, plan.precision):
         return "the experts' grouped_mm waits for the device, except in bf16"
+    if work.config.n_experts and hardware and not has_grouped_kernel(hardware, plan.precision):
+        return f"grouped_mm loops over the experts on the {hardware.name}, and waits for the device"
     if work.tuning.quantize:
         return "bitsandbytes' kernels are not captured"
     if plan.activation_checkpointing and (work.config.dropout or (work.tuning.lora and work.tuning.lora.dropout)):
@@ -78,9 +85,8 @@ def _lacks_grouped_kernel(work: Workload, precision: Precision) -> bool:
     return bool(work.config.n_experts) and precision in ("fp32", "fp16")
 
 
-def why_no_fp8(work: Workload, fsdp: bool) -> str | None:
-    if fsdp:
-        return "FSDP gathers its own weights, which fp8 can't use. Drop --fsdp, and spread the model with --pp."
+def why_no_fp8(work: Workload, fsdp: bool = False) -> str | None:
+    """The answer is the same with `fsdp`, which gathers the weights in bf16 and quantizes them at each use."""
     if work.tuning.lora or not any(part.trained_matrices for part in work.parts[1:-1]):
         return "fp8 is for training the blocks' own matrices, which are frozen here. Use --precision bf16."
     if work.block_size % 16 or work.config.n_embd % 16:
@@ -88,19 +94,40 @@ def why_no_fp8(work: Workload, fsdp: bool) -> str | None:
     return None
 
 
+def why_no_schedule(schedule: Schedule, hardware: Hardware) -> str | None:
+    if schedule != "zero-bubble-v" or hardware.kind != "cpu":
+        return None
+    version = _torch_version()
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] >= [2, 13]:
+        return None
+    return f"on a CPU, zero-bubble-v needs torch 2.13, not {version}. Upgrade, or use --pp-schedule zero-bubble."
+
+
+@cache
+def _torch_version() -> str:
+    return metadata.version("torch")
+
+
 def choose_plan(work: Workload, hardware: Hardware, request: Request) -> Estimate:
     """The fastest plan that fits in memory. If none does, the one that comes nearest to fitting."""
-    _refuse_what_cannot_run(work, request)
-    plain = _search(work, hardware, _outlines(work, hardware, request, _given_axes(request)))
-    if plain is None:
-        raise UserError(
-            f"--pp, --dp, --cp and --tp must multiply to {_workers(hardware, request)} workers, with no more stages "
-            "than the model has parts" + (", and --ep must divide a stage's workers." if request.ep else ".")
-        )
-    if plain.fits and hardware.kind == "cpu":  # gloo's collectives are too slow to gain by more of them
+    _refuse_what_cannot_run(work, hardware, request)
+    outlines = list(_outlines(work, hardware, request, _given_axes(request)))
+    if not outlines:
+        raise UserError(_why_no_layout(work, hardware, request))
+    plain = fastest_fitting(outlines)
+    if plain and hardware.kind == "cpu":  # gloo's collectives are too slow to gain by more of them
         return plain
-    best = _search_axes(plain, request)
-    return plain if plain.fits and plain.step_seconds < _AXES_MARGIN * best.step_seconds else best
+    others = _other_axes(work, hardware, request)
+    best = plain
+    for _, alike in groupby(others, math.prod):  # the least tp, cp and ep that fit
+        if not best:
+            more = [outline for axes in alike for outline in _outlines(work, hardware, request, axes)]
+            best = fastest_fitting(more)
+            outlines += more
+    if not best:
+        return nearest_to_fitting(outlines)
+    best = _raise_axes(best, request, others)
+    return plain if plain and plain.step_seconds < _AXES_MARGIN * best.step_seconds else best
 
 
 def next_best(chosen: Estimate, request: Request, count: int) -> list[Estimate]:
@@ -109,15 +136,16 @@ def next_best(chosen: Estimate, request: Request, count: int) -> list[Estimate]:
     Their tp, cp and ep are the chosen plan's, or all 1.
     """
     request = replace(request, **dict.fromkeys(_LAYOUT), workers=chosen.plan.workers)  # type: ignore[arg-type]
-    layouts: dict[str, list[Plan]] = {}
+    layouts: dict[str, list[Outline]] = {}
     for axes in dict.fromkeys([_Axes(), _given_axes(chosen.plan)]):
         for outline in _outlines(chosen.work, chosen.hardware, request, axes):
-            layouts.setdefault(outline.describe_layout(), []).append(outline)
+            layouts.setdefault(outline.plan.describe_layout(), []).append(outline)
     layouts.pop(chosen.plan.describe_layout(), None)
     best: list[Estimate] = []
     for outlines in layouts.values():
         cutoff = best[-1].step_seconds if len(best) == count else math.inf
-        if (estimate := _search(chosen.work, chosen.hardware, outlines, cutoff)) and estimate.fits:
+        estimate = fastest_fitting(outlines, cutoff)
+        if estimate:
             best = sorted([*best, estimate], key=lambda estimate: estimate.step_seconds)[:count]
     return best
 
@@ -147,57 +175,45 @@ def nearest_fit(work: Workload, hardware: Hardware, request: Request) -> tuple[E
     return None
 
 
-def _search(work: Workload, hardware: Hardware, outlines: Iterable[Plan], cutoff: float = math.inf) -> Estimate | None:
-    """The fastest plan that fits, among those with a step under `cutoff` seconds. Else the nearest to fitting."""
-    fitting: list[Estimate] = []
-    nearest: Estimate | None = None
-    for outline in outlines:
-        for estimate in _candidates(Estimate(work, hardware, outline), cutoff):
-            if nearest is None or estimate.memory_utilization < nearest.memory_utilization:
-                nearest = estimate
-            if estimate.fits:
-                if estimate.busy_seconds.max() < cutoff:  # a lower bound on the step, which needs no simulation
-                    fitting.append(estimate)
-                    cutoff = min(cutoff, _MARGIN * estimate.step_seconds)
-                break
-    return next((estimate for estimate in fitting if estimate.step_seconds < cutoff), nearest)
-
-
-def _search_axes(best: Estimate, request: Request) -> Estimate:
-    """Take the least tp, cp and ep that fit, and then raise one at a time for as long as the step gets shorter."""
-    work, hardware = best.work, best.hardware
-    others = _other_axes(work, hardware, request)
-
-    def search(axes: Iterable[_Axes], cutoff: float) -> Estimate:
-        outlines = chain.from_iterable(_outlines(work, hardware, request, each) for each in axes)
-        most = best.plan.pp if best.fits else math.inf  # more stages would not help, and are slow to search
-        found = _search(work, hardware, (plan for plan in outlines if plan.pp <= most), cutoff) or best
-        if best.fits:
-            return found if found.fits and found.step_seconds < cutoff else best
-        return min(best, found, key=lambda estimate: estimate.memory_utilization)
-
-    for _, alike in groupby(others, math.prod):
-        if not best.fits:
-            best = search(alike, sys.float_info.max)  # a finite cutoff skips what is plainly too large
-    while best.fits:
-        if (faster := search(_next_up(_given_axes(best.plan), others), best.step_seconds / _MARGIN)) is best:
-            break
+def _raise_axes(best: Estimate, request: Request, allowed: list[_Axes]) -> Estimate:
+    """Raise tp, cp and ep one at a time, for as long as the step gets shorter."""
+    while True:
+        outlines: list[Outline] = []
+        for axes in _next_up(_given_axes(best.plan), allowed):
+            outlines += _outlines(best.work, best.hardware, request, axes)
+        faster = fastest_fitting(outlines, best.step_seconds / MARGIN)
+        if not faster:
+            return best
         best = faster
-    return best
 
 
-def _refuse_what_cannot_run(work: Workload, request: Request) -> None:
-    if request.precision == "fp8" and (reason := why_no_fp8(work, bool(request.fsdp))):
+def _why_no_layout(work: Workload, hardware: Hardware, request: Request) -> str:
+    axes = _given_axes(request)
+    replicas = [str(dp * axes.cp) for _, dp in _degrees(work, hardware, request, axes)]
+    if replicas:
+        rule = f"--fsdp-group {request.fsdp_group} must divide the replicas, --dp times --cp: {' or '.join(replicas)}."
+        return rule + (" And --ep must divide a group's workers." if axes.ep > 1 else "")
+    return (
+        f"--pp, --dp, --cp and --tp must multiply to {_workers(hardware, request)} workers, with no more stages "
+        "than the model has parts" + (", and --ep must divide a stage's workers." if request.ep else ".")
+    )
+
+
+def _refuse_what_cannot_run(work: Workload, hardware: Hardware, request: Request) -> None:
+    require_parts(work.config, request.pp or 1, "Lower --pp, or add layers.")
+    if request.fsdp_group and request.fsdp is False:
+        raise UserError("--fsdp-group sets the size of FSDP's groups, and --no-fsdp turns FSDP off. Drop one of them.")
+    if request.schedule and (reason := why_no_schedule(request.schedule, hardware)):
+        raise UserError(reason)
+    if request.precision == "fp8" and (reason := why_no_fp8(work)):
         raise UserError(reason)
     if reason := why_not_degrees(work, request.precision, *_given_axes(request)):
         raise UserError(reason)
-    if request.fsdp and (what := _unshardable(work)):
-        raise UserError(f"FSDP can't shard {what}. Drop --fsdp, and spread the model with --pp.")
-    if request.pp and request.pp > 1:
-        require_parts(work.config, request.pp, "Lower --pp, or add layers.")
-        if request.schedule and stages_per_worker(request.schedule) > 1:
-            fix = f"{request.schedule} gives each worker two stages: use --pp-schedule 1f1b, or lower --pp."
-            require_parts(work.config, 2 * request.pp, fix)
+    if (request.fsdp or request.fsdp_group) and (what := _unshardable(work)):
+        raise UserError(f"FSDP can't shard {what}. Drop --fsdp and --fsdp-group, and spread the model with --pp.")
+    if request.pp and request.pp > 1 and request.schedule and stages_per_worker(request.schedule) > 1:
+        fix = f"{request.schedule} gives each worker two stages: use --pp-schedule 1f1b, or lower --pp."
+        require_parts(work.config, 2 * request.pp, fix)
 
 
 def _unshardable(work: Workload) -> str | None:
@@ -209,8 +225,9 @@ def _unshardable(work: Workload) -> str | None:
 def _workers(hardware: Hardware, request: Request) -> int:
     """The number of workers. By default there is one for each GPU, unless both pp and dp are given."""
     pp, dp, (tp, cp, ep) = request.pp, request.dp, _given_axes(request)
-    given = (pp or 1) * (dp * cp * tp if dp else math.lcm(cp * tp, ep))
     gpus = len(hardware.memory) if hardware.kind == "cuda" else None
+    group = 1 if gpus else request.fsdp_group or 1  # it adds workers on a CPU, but never leaves a GPU out
+    given = (pp or 1) * (dp * cp * tp if dp else math.lcm(cp * tp, ep, group * tp))
     workers = request.workers or (given if not gpus or (pp and dp) else max(gpus // given, 1) * given)
     if gpus and workers > gpus:
         raise UserError(f"{workers} workers need a GPU each, and there are {gpus}. Lower --pp, --dp, --cp or --tp.")
@@ -240,60 +257,70 @@ def _next_up(axes: _Axes, allowed: list[_Axes]) -> Iterator[_Axes]:
 def _degrees(work: Workload, hardware: Hardware, request: Request, axes: _Axes) -> Iterator[tuple[int, int]]:
     """The (pp, dp) pairs to consider."""
     workers = _workers(hardware, request)
-    for pp in _given_or(request.pp, tuple(range(1, max_stages(work.config) + 1))):
+    most = min(max_stages(work.config), workers if request.dp else _MAX_PP)
+    for pp in _given_or(request.pp, tuple(range(1, most + 1))):
         dp, left_over = divmod(workers, pp * axes.cp * axes.tp)
         if not left_over and request.dp in (None, dp) and workers // pp % axes.ep == 0:
             yield pp, dp
 
 
-def _outlines(work: Workload, hardware: Hardware, request: Request, axes: _Axes) -> Iterator[Plan]:
+def _shardings(
+    work: Workload, hardware: Hardware, request: Request, dp: int, axes: _Axes
+) -> list[tuple[bool, int | None]]:
+    """The (fsdp, fsdp_group) pairs to consider. The planner's own group is the replicas in one node."""
+    replicas = dp * axes.cp
+
+    def is_group(size: int) -> bool:
+        return replicas % size == 0 and size * axes.tp % axes.ep == 0
+
+    if request.fsdp_group:
+        return [(replicas > 1, request.fsdp_group if replicas > 1 else None)] if is_group(request.fsdp_group) else []
+    if replicas == 1 or request.fsdp is False or _unshardable(work):
+        return [(False, None)]
+    shardings: list[tuple[bool, int | None]] = [(True, None)] if request.fsdp else [(False, None), (True, None)]
+    in_node = hardware.per_node // axes.tp
+    if hardware.kind == "cuda" and 1 < in_node < replicas and is_group(in_node):
+        shardings.append((True, in_node))
+    return shardings
+
+
+def _outlines(work: Workload, hardware: Hardware, request: Request, axes: _Axes) -> Iterator[Outline]:
     """Every combination of the open choices, simplest first, with no accumulation and no cuts yet."""
     for pp, dp in _degrees(work, hardware, request, axes):
-        share = -(-work.batch_size // dp)
         threads = request.threads or default_threads(hardware, pp * dp * axes.cp * axes.tp)
+        machine = hardware.kind, threads, request.precision, request.compile
         schedules = [
             schedule
             for schedule in _given_or(request.schedule, _SCHEDULES)
-            if pp * stages_per_worker(schedule) <= max_stages(work.config)
+            if 1 < pp <= max_stages(work.config) // stages_per_worker(schedule)
+            if not why_no_schedule(schedule, hardware)
         ]
-        sizes = [size for size in range(1, min(share, 256) + 1) if share % size == 0 or size.bit_count() == 1]
-        shardable = dp * axes.cp > 1 and not _unshardable(work) and request.precision != "fp8"
-        for graphs, checkpointing, fsdp, schedule, size in product(
+        for graphs, checkpointing, (fsdp, group) in product(
             _given_or(request.cuda_graphs, (True, False)) if hardware.kind == "cuda" else [False],
             _given_or(request.activation_checkpointing, (False, True)),
-            _given_or(request.fsdp, (False, True)) if shardable else [False],
-            schedules if pp > 1 and schedules else _SCHEDULES[:1],
-            [min(request.micro_batch_size, share)] if request.micro_batch_size else sizes,
+            _shardings(work, hardware, request, dp, axes),
         ):
-            cuts = tuple(range(pp * stages_per_worker(schedule) + 1))
-            count = -(-share // size) if pp > 1 else 1
-            machine = hardware.kind, threads, request.precision, request.compile
-            plan = Plan(pp, dp, fsdp, schedule, cuts, size, count, checkpointing, *machine, **axes._asdict())
-            if not graphs or not why_no_cuda_graphs(work, plan):
-                yield replace(plan, cuda_graphs=graphs)
-            elif request.cuda_graphs:  # otherwise the loop yields this plan when `graphs` is False
-                yield plan
+            plan = Plan(pp, dp, fsdp, "1f1b", (), 1, 1, checkpointing, *machine, **axes._asdict(), fsdp_group=group)
+            if graphs and not why_no_cuda_graphs(work, plan, hardware):
+                plan = replace(plan, cuda_graphs=True)
+            elif graphs and not request.cuda_graphs:  # the loop comes to this plan when `graphs` is False
+                continue
+            sized = list(_micro_batch_sizes(Estimate(work, hardware, plan), request.micro_batch_size))
+            for schedule, estimate in product(schedules or _SCHEDULES[:1], sized):
+                yield Outline(estimate, schedule)
 
 
-def _candidates(outline: Estimate, cutoff: float) -> Iterator[Estimate]:
-    """Plans with 1, 2, 4... accumulation steps. Each adds a bubble, but a shorter schedule holds fewer buffers."""
-    plan, costs = outline.plan, outline.costs
-    seconds, stages = costs.forward + costs.backward + costs.wgrad, len(plan.cuts) - 1
-    too_slow = seconds.sum() * outline.work.batch_size / (plan.workers * plan.micro_batch_size) >= cutoff
-    too_large = (costs.state_bytes + costs.activations).sum() / plan.pp > outline.available.max()
-    if too_slow or (too_large and cutoff < math.inf):  # even with perfectly balanced stages and no bubble
-        return
-    fastest = partition(seconds, stages)
-    assert fastest is not None
-    count = plan.micro_batches
-    while True:
-        plan = replace(plan, cuts=fastest, micro_batches=runnable_count(plan.schedule, plan.pp, count))
-        yield (estimate := replace(outline, plan=plan))
-        if plan.pp > 1 and (cuts := partition(seconds, stages, estimate.fitting_spans())):
-            yield replace(outline, plan=replace(plan, cuts=cuts))
-        if count <= plan.pp:
+def _micro_batch_sizes(outline: Estimate, given: int | None) -> Iterator[Estimate]:
+    """The outline at each size, up to the first that is plainly too large."""
+    plan = outline.plan
+    share = -(-outline.work.batch_size // plan.dp)
+    sizes = (size for size in range(1, min(share, 256) + 1) if share % size == 0 or size.bit_count() == 1)
+    for size in [min(given, share)] if given else sizes:
+        count = -(-share // size) if plan.pp > 1 else 1
+        estimate = replace(outline, plan=replace(plan, micro_batch_size=size, micro_batches=count))
+        yield estimate
+        if estimate.least_memory_utilization("1f1b") > 1:
             return
-        count = -(-count // 2)
 
 
 def _given_or(given: T | None, choices: tuple[T, ...]) -> tuple[T, ...]:

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import yaml
 
 from argonne import train
 from argonne.errors import UserError
@@ -74,3 +75,34 @@ def test_a_dry_run_gives_mfu_gpu_hours_and_other_layouts(capsys):
 def test_omp_num_threads_is_honoured(capsys, monkeypatch, value, flags, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", value)
     assert planned(capsys, f"--preset toy --hardware T4 {flags}")["threads"] == threads
+
+
+def test_the_cluster_s_flags_reach_the_plan(capsys):
+    arguments = "--preset 1b --hardware 16xH100 --pp 1 --dp 16 --fsdp-group 4 --micro-batch-size 2"
+    train.main(["--dry-run", *arguments.split(), "--network", "25", "--gpus-per-node", "4"])
+    text = capsys.readouterr().out
+    assert "4 to a node, 25 Gbit/s of network for each" in text
+    assert "1 stage x 16 FSDP replicas, sharded in groups of 4" in text
+    usual = planned(capsys, arguments)
+    assert usual["fsdp"] and usual["fsdp_group"] == 4 and usual["traffic"][0]["all_reduce"] == usual["parameters"]
+    assert planned(capsys, f"{arguments} --network 10")["step_seconds"] > 1.1 * usual["step_seconds"]
+
+
+def test_a_group_that_is_too_small_is_told_a_size_that_fits(capsys):
+    arguments = "--preset 7b --hardware 8xA100-40GB --pp 1 --dp 8 --tp 1 --cp 1 --batch-size 8"
+    with pytest.raises(UserError, match=r"Run it with --fsdp-group 8$"):
+        planned(capsys, f"{arguments} --fsdp-group 2")
+
+
+def test_a_v_s_first_worker_has_the_embedding_and_the_head(capsys):
+    arguments = "--dry-run --preset 125m --hardware 2xH100 --pp 2 --pp-schedule zero-bubble-v"
+    train.main(arguments.split())
+    text = capsys.readouterr().out
+    assert re.search(r"0 .* embedding, .* \+ .*head\n", text) and "Weight gradients" in text
+
+
+@pytest.mark.slow
+def test_the_group_is_stored_with_the_run(story, tmp_path):
+    runs.train(story, tmp_path, fsdp_group=2, steps=1)
+    settings = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (settings["dp"], settings["fsdp"], settings["fsdp_group"]) == (2, True, 2)

@@ -67,13 +67,15 @@ def test_the_residual_stream_is_split_by_cp_and_tp():
 )
 def test_a_slower_link_costs_the_collectives_bytes(config, fields, part, rows):
     fast, slow = estimate_of(config, **fields), estimate_of(config, **fields)
-    vars(fast)["speeds"], vars(slow)["speeds"] = (fast.speeds._replace(launch=0, node_link=n) for n in (2e9, 1e9))
+    for estimate, link in ((fast, 2e9), (slow, 1e9)):
+        vars(estimate)["speeds"] = estimate.speeds._replace(launch=0, links=estimate.speeds.links._replace(node=link))
     assert (slow.costs.forward - fast.costs.forward)[part] == pytest.approx(rows * 2 * 2048 / 2e9)
 
 
 def test_a_group_that_spans_nodes_is_slower():
-    apart, together = (estimate_of(DENSE, tp=16) for _ in range(2))
-    together = replace(together, hardware=replace(together.hardware, per_node=16))
+    together = estimate_of(DENSE, tp=16)
+    apart = replace(together, hardware=together.hardware.in_cluster(network=25, per_node=8))
+    together = replace(together, hardware=together.hardware.in_cluster(network=25, per_node=16))
     assert apart.step_seconds > 2 * together.step_seconds
 
 

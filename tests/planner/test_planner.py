@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
-from argonne.planner.cost_model import Workload, muon_scratch, muon_stack_size
+from argonne.planner import search
+from argonne.planner.cost_model import Mode, Workload, muon_scratch, muon_stack_size
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.partition import describe_parts, partition, split_model
-from argonne.planner.plan import runnable_count
+from argonne.planner.ranking import MARGIN
 from argonne.planner.search import Request, choose_plan, next_best
-from argonne.planner.simulator import peak_in_flight, simulate
 
 SMALL = ArgonneConfig(vocab_size=32768, block_size=1024, n_layer=12, n_head=12, n_embd=768, arch="modern")
 LARGE = ArgonneConfig(vocab_size=32768, block_size=2048, n_layer=32, n_head=32, n_embd=4096, arch="modern")
@@ -38,6 +38,29 @@ def test_no_split_has_a_faster_slowest_stage(costs, stages):
     assert slowest(cuts) == min(map(slowest, every))
 
 
+@given(st.lists(st.integers(1, 20), min_size=5, max_size=9), st.lists(st.integers(0, 6), min_size=1, max_size=4))
+def test_no_split_that_fits_is_faster_or_more_even(costs, room):
+    """Stage s has room for `room[s]` parts."""
+
+    def rank(cuts):
+        seconds = [sum(costs[start:stop]) for start, stop in pairwise(cuts)]
+        return max(seconds), sum(each**2 for each in seconds)
+
+    every = [(0, *inner, len(costs)) for inner in combinations(range(2, len(costs)), len(room) - 1)]
+    fitting = [cuts for cuts in every if (np.diff(cuts) <= room).all()]
+    reaches = [np.minimum(np.arange(len(costs) + 1) + parts, len(costs)) for parts in room]
+    cuts = partition(np.array(costs, dtype=float), len(room), reaches)
+    if fitting:
+        assert cuts in fitting and rank(cuts) == min(map(rank, fitting))
+    else:
+        assert cuts is None
+
+
+def test_a_model_with_too_many_layers_is_refused():
+    with pytest.raises(UserError, match="12,288, but a model may have at most 1,024 layers"):
+        plan_for(replace(SMALL, n_layer=12288), "H100")
+
+
 @pytest.mark.parametrize(("layers", "stages"), [(5, 2), (12, 8), (2, 5)])
 def test_no_layer_is_dropped_and_no_worker_is_idle(layers, stages):
     split = split_model(replace(SMALL, n_layer=layers), stages)
@@ -55,27 +78,6 @@ def test_parts_are_named():
     assert describe_parts(range(6), config) == "embedding, layers 0-1, attention 2"
     assert describe_parts(range(6, 10), config) == "MLP 2, layer 3, head"
     assert describe_parts(range(9, 10), config) == "head"
-
-
-@given(st.sampled_from(["gpipe", "1f1b", "interleaved"]), st.integers(2, 5), st.integers(1, 4))
-def test_equal_stages_give_the_textbook_bubble(schedule, pp, rounds):
-    local, count = 1 + (schedule == "interleaved"), pp * rounds
-    seconds = {"forward": [1 / local] * pp * local, "backward": [2 / local] * pp * local}
-    length = max(timeline[-1].end for timeline in simulate(schedule, pp, count, seconds, transfer=0))
-    assert length == pytest.approx(3 * (count + (pp - 1) / local))
-
-
-@given(st.sampled_from(["interleaved", "zero-bubble"]), st.integers(2, 6), st.integers(1, 40))
-def test_every_runnable_count_plays_out(schedule, pp, wanted):
-    count = runnable_count(schedule, pp, wanted)
-    seconds = dict.fromkeys(["forward", "backward", "weights"], [1.0] * 2 * pp)
-    actions = {len(timeline) for timeline in simulate(schedule, pp, count, seconds, transfer=0)}
-    assert count >= wanted and actions == {2 * count * (3 if schedule == "zero-bubble" else 2)}
-
-
-def test_early_stages_keep_more_in_flight():
-    assert [peak_in_flight("1f1b", 4, pp_rank, 16)[pp_rank] for pp_rank in range(4)] == [4, 3, 2, 1]
-    assert peak_in_flight("gpipe", 4, 3, 16)[3] == 16
 
 
 def test_a_model_that_fits_gets_plain_replicas_on_every_gpu():
@@ -121,7 +123,9 @@ def test_backing_off_ends_with_checkpointing_and_the_shortest_schedule():
 @pytest.mark.parametrize(
     ("request_", "words"),
     [
-        ({"precision": "fp8", "fsdp": True}, "Drop --fsdp"),
+        ({"fsdp_group": 4, "fsdp": False}, "Drop one of them"),
+        ({"fsdp_group": 3, "pp": 4, "dp": 8}, "--fsdp-group 3 must divide the replicas, --dp times --cp: 8"),
+        ({"fsdp_group": 3}, "must divide the replicas, --dp times --cp: 32 or 16"),
         ({"pp": 16, "schedule": "interleaved"}, "--pp-schedule 1f1b"),
         ({"pp": 26}, "more than the model has parts"),
         ({"pp": 8, "dp": 8}, "need a GPU each"),
@@ -145,6 +149,7 @@ def test_a_plan_leaves_8_percent_free(gigabytes):
         (2, 1, "interleaved", [2, 2]),  # the world, and the other rank
         (4, 2, "1f1b", [5, 5, 5, 5]),  # the world, pp and dp; then two neighbours, or one and the embedding's group
         (4, 2, "interleaved", [6, 5, 5, 6]),
+        (4, 2, "zero-bubble-v", [4, 5, 5, 4]),  # a V's ends have one neighbour, and a tied embedding needs no group
     ],
 )
 def test_each_communicator_counts(pp, dp, schedule, counts):
@@ -158,17 +163,31 @@ def test_each_communicator_counts(pp, dp, schedule, counts):
 def test_muon_s_scratch_is_capped_and_counted():
     work, matrix = Workload(LARGE, 2048, 64, "muon"), 4096 * LARGE.mlp_width
     assert [muon_stack_size(matrix, replicas) for replicas in (1, 4, 64, 1024)] == [1, 4, 5, 5]  # 1 GiB of fp32
-    assert 2 * 5 * 4 * matrix < muon_scratch(work, 1024) == muon_scratch(work, 64) < 4e9
-    assert muon_scratch(replace(work, optimizer="adamw"), 64) == 0
+    sharded = Mode(True, "bf16", True, 1, False, replicas=64, fsdp_shards=64)
+    scratch = {shards: muon_scratch(work, sharded._replace(fsdp_shards=shards)) for shards in (2, 8, 64, 1024)}
+    assert 28 * matrix == scratch[1024] < scratch[64] < scratch[8] == scratch[2] < 4e9
+    assert muon_scratch(replace(work, optimizer="adamw"), sharded) == 0
     plan = plan_for(LARGE, "64xA100", 64, pp=1, fsdp=True, activation_checkpointing=True).plan
     estimate = Estimate(work, parse_hardware("64xA100"), plan)
-    assert estimate.memory[0] > 1.5e9 + 0.6e9 + estimate.costs.state_bytes.sum() + muon_scratch(work, 64)
+    assert estimate.memory[0] > 1.5e9 + 0.6e9 + estimate.costs.state_bytes.sum() + scratch[64]
 
 
 def test_the_next_best_layouts_are_those_of_a_search_for_each():
     request = {"batch_size": 16, "micro_batch_size": 1, "fsdp": False, "cuda_graphs": True}
     chosen = plan_for(SMALL, "2xA100", **request)
     each = [plan_for(SMALL, "2xA100", **request | {"fsdp": True, "pp": 1})]
-    each += [plan_for(SMALL, "2xA100", **request, pp=2, schedule=s) for s in ("1f1b", "interleaved", "zero-bubble")]
+    for schedule in ("1f1b", "interleaved", "zero-bubble", "zero-bubble-v"):
+        each.append(plan_for(SMALL, "2xA100", **request, pp=2, schedule=schedule))
     found = next_best(chosen, Request("bf16", False, micro_batch_size=1, cuda_graphs=True), 3)
     assert found == sorted(each, key=lambda estimate: estimate.step_seconds)[:3]
+
+
+@pytest.mark.parametrize(("config", "gpus", "network"), [(SMALL, "4xH100", 1), (LARGE, "4xA100-48GB", 25)])
+def test_the_search_skips_no_plan_that_is_clearly_faster(config, gpus, network):
+    hardware = parse_hardware(gpus).in_cluster(network, per_node=2)
+    request = Request("bf16", True, tp=1, cp=1)
+    chosen = choose_plan(Workload(config, config.block_size, 16), hardware, request)
+    outlines = search._outlines(chosen.work, hardware, request, search._Axes())
+    every = [outline.fitted for outline in outlines if outline.fitted]
+    assert all(estimate.least_step_seconds <= 1.001 * estimate.step_seconds for estimate in every)
+    assert chosen.step_seconds <= 1.01 * MARGIN * min(estimate.step_seconds for estimate in every)

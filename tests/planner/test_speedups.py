@@ -9,7 +9,7 @@ import pytest
 from argonne import train
 from argonne.errors import UserError
 from argonne.model.tuning import Lora, Tuning
-from tests.planner.test_planner import SMALL, plan_for
+from tests.planner.test_planner import LARGE, SMALL, plan_for
 
 LORA = Tuning(Lora(8, 16, 0, ("attention.query",)), unfrozen=())
 
@@ -50,14 +50,52 @@ def test_the_plan_says_why_it_has_no_graphs(dry_run):
     assert "no CUDA graphs, since FSDP" in text and "warning: CUDA graphs are off" in text
 
 
-def test_graphs_take_memory_for_each_micro_batch_in_flight():
+def graphs_memory(schedule):
+    """What graphs add on the last of four ranks, and the estimate with them."""
+    graphed = plan_for(SMALL, "4xH100", 32, pp=4, schedule=schedule, micro_batch_size=2, cuda_graphs=True)
+    return (graphed.memory - replace(graphed, plan=replace(graphed.plan, cuda_graphs=False)).memory)[-1], graphed
+
+
+def test_micro_batches_in_flight_share_their_graphs_scratch():
     """The last stage has one in flight under 1F1B, and all 16 under GPipe."""
+    assert graphs_memory("gpipe")[0] == pytest.approx(graphs_memory("1f1b")[0])
+    assert graphs_memory("1f1b")[0] > 0
 
-    def extra(schedule):
-        graphed = plan_for(SMALL, "4xH100", 32, pp=4, schedule=schedule, micro_batch_size=2, cuda_graphs=True)
-        return (graphed.memory - replace(graphed, plan=replace(graphed.plan, cuda_graphs=False)).memory)[-1]
 
-    assert extra("gpipe") == pytest.approx(16 * extra("1f1b")) and extra("1f1b") > 0
+def test_each_slot_keeps_what_its_deferred_weight_gradients_read():
+    extra, graphed = graphs_memory("zero-bubble-v")
+    mlp = 2 * 2048 * (2 * SMALL.mlp_width + 768)  # the bf16 gradients of the outputs of gate, up and down
+    assert graphed.costs.deferred[2] == mlp
+    assert extra > 8 * graphed.by_stage(graphed.costs.deferred)[3:5].min() + graphs_memory("1f1b")[0] / 4
+
+
+@pytest.mark.parametrize("gpu", ["A100", "5090", "MI300X"])
+def test_experts_are_looped_over_where_grouped_mm_has_no_kernel(dry_run, gpu):
+    text = dry_run(f"--preset moe-1b --hardware {gpu} --cuda-graphs")
+    assert f"no CUDA graphs, since grouped_mm loops over the experts on the {gpu}" in text
+    assert "warning: CUDA graphs are off" in text
+
+
+def test_the_loop_over_experts_costs_most_at_small_micro_batches():
+    sparse = replace(SMALL, n_experts=64, experts_per_token=4, mlp_width=512)
+
+    def slowdown(size):
+        kernel = plan_for(sparse, "H200", micro_batch_size=size, cuda_graphs=False)
+        loop = replace(kernel)
+        vars(loop)["speeds"] = kernel.speeds._replace(loops_over_experts=True)
+        return loop.step_seconds / kernel.step_seconds
+
+    assert slowdown(1) > 1.5 * slowdown(64) and slowdown(64) > 1
+    assert plan_for(sparse, "H200").plan.cuda_graphs
+
+
+def test_fp8_under_fsdp_quantizes_at_each_use_and_keeps_no_copies():
+    def estimate(precision, fsdp):
+        return plan_for(LARGE, "8xH200", pp=1, fsdp=fsdp, precision=precision, compile=True, micro_batch_size=1)
+
+    assert estimate("fp8", True).step_seconds < estimate("bf16", True).step_seconds
+    assert estimate("fp8", True).costs.forward[2] > estimate("fp8", False).costs.forward[2]
+    assert estimate("fp8", True).costs.state_bytes[2] == estimate("bf16", True).costs.state_bytes[2]
 
 
 def test_graphs_are_dropped_where_only_a_plan_without_them_fits():
@@ -93,7 +131,6 @@ def test_the_fp8_hint_is_near_what_an_h200_measured(dry_run):
         "--preset 1b --hardware A100",
         "--preset 10m --hardware H100",
         "--preset 1b --hardware H100 --precision fp8",
-        "--preset 1b --hardware 2xH100 --dp 2 --fsdp",
     ],
 )
 def test_there_is_no_fp8_hint_where_it_cannot_run_or_would_not_pay(dry_run, words):

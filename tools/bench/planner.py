@@ -1,10 +1,16 @@
-"""The planner's predictions beside what the same layouts measure, and its choice beside the best of them."""
+"""The planner's predictions beside what the same layouts measure and what torchtitan publishes, and its own speed."""
 
+import resource
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from argonne.model.config import ArgonneConfig
+from argonne.planner import cost_model
+from argonne.planner.hardware import parse_hardware
+from argonne.planner.plan import Precision
+from argonne.planner.search import Request, choose_plan
 from tools.bench import ours
 from tools.bench.measure import count_rounds, in_turns
 from tools.bench.table import Figure, section, table
@@ -25,6 +31,71 @@ LAYOUTS: dict[str, dict[str, Any]] = {
         for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble")
     },
 }
+LARGE_PLANS: list[dict[str, Any]] = [
+    {"preset": "7b", "hardware": "64xH100"},
+    {"preset": "7b", "hardware": "64xH100", "network": 10},
+    {"preset": "1b", "hardware": "64xH100", "n_layer": 200},
+    {"preset": "1b", "hardware": "5120xH100"},
+    {"preset": "7b", "hardware": "5120xH100", "n_layer": 200},
+    {"preset": "moe-7b", "hardware": "512xH100"},
+]
+
+
+class Published(NamedTuple):
+    """One of torchtitan's runs of Llama 3.1 8B under FSDP, with two sequences on each GPU."""
+
+    hardware: str
+    compile: bool
+    precision: Precision
+    tokens_per_gpu: int  # a second
+
+
+LLAMA_8B = ArgonneConfig(128256, 8192, 32, 32, 4096, arch="modern", n_kv_head=8, mlp_width=14336)
+TORCHTITAN = (
+    Published("8xH100-HBM2e", False, "bf16", 5762),
+    Published("8xH100-HBM2e", True, "bf16", 6667),
+    Published("8xH100-HBM2e", True, "fp8", 8532),
+    Published("128xH100-HBM2e", False, "bf16", 5605),
+    Published("128xH100-HBM2e", True, "bf16", 6514),
+    Published("128xH100-HBM2e", True, "fp8", 8380),
+    Published("32xH200", True, "fp8", 10938),
+    Published("64xH200", True, "fp8", 10753),
+)
+
+
+def llama_tokens_per_gpu(run: Published) -> float:
+    """The prediction for that run. Activation checkpointing stands in for torchtitan's selective kind."""
+    hardware = parse_hardware(run.hardware)
+    gpus = len(hardware.memory)
+    layout: dict[str, Any] = {"pp": 1, "dp": gpus, "tp": 1, "cp": 1, "fsdp_group": gpus}
+    request = Request(run.precision, run.compile, micro_batch_size=2, activation_checkpointing=True, **layout)
+    work = cost_model.Workload(LLAMA_8B, LLAMA_8B.block_size, 2 * gpus)
+    return choose_plan(work, hardware, request).tokens_per_second / gpus
+
+
+def torchtitan_table() -> str:
+    rows = []
+    for run in TORCHTITAN:
+        predicted = llama_tokens_per_gpu(run)
+        figures = f"{run.tokens_per_gpu:,}", f"{predicted:,.0f}", f"{predicted / run.tokens_per_gpu - 1:+.0%}"
+        rows.append((f"{run.hardware}, {run.precision}{', compiled' if run.compile else ''}", *figures))
+    return table(("Llama 3.1 8B, tokens/s a GPU", "torchtitan", "Planner", "Difference"), rows)
+
+
+def planning_time_table(plans: list[dict[str, Any]], work: Path) -> str:
+    """The CPU time of a whole `--dry-run`, with Python's start."""
+    rows = []
+    for flags in plans:
+        before = _children_seconds()
+        ours.plan(flags, work)
+        command = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
+        rows.append((f"`{command}`", f"{_children_seconds() - before:.1f}"))
+    return table(("`train --dry-run`", "CPU seconds"), rows)
+
+
+def _children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 @dataclass(frozen=True)
@@ -89,4 +160,6 @@ def run(work: Path, quick: bool) -> str:
         "One thread a worker, eager. Memory is the resident peak of the largest worker. "
         f"The worst errors are {time_error:+.0%} in step time and {memory_error:+.0%} in memory.",
         *paragraphs,
+        torchtitan_table(),
+        planning_time_table(LARGE_PLANS[:1] if quick else LARGE_PLANS, work),
     )

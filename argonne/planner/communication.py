@@ -1,0 +1,103 @@
+"""What replicas exchange for each part of a model, and how much of that time their computing hides."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from argonne.planner.cost_model import (
+    MUON_ROUND_BYTES,
+    Costs,
+    Mode,
+    Part,
+    Workload,
+    axis_collectives,
+    shard_of,
+    uses_muon,
+)
+from argonne.planner.links import Collective, Operation
+
+_BUCKET_BYTES = 2**25  # of ZeRO-1's fp32 gradients
+_IN_BACKWARD: dict[Operation, Operation] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
+
+
+class Exchanges(NamedTuple):
+    """A part's collectives among its replicas."""
+
+    gather: list[Collective]  # FSDP's weights, in each accumulation step
+    regather: list[Collective]  # the same again, for the backward pass
+    scatter: list[Collective]  # FSDP's gradients, in each accumulation step
+    reduce: list[Collective]  # the gradients, once a step
+    update: list[Collective]  # in and after the optimizer's step
+
+
+def exchanges_of(work: Workload, part: Part, mode: Mode) -> Exchanges:
+    if part.kind == "embedding" and work.config.tie_embeddings and mode.ends_share_rank:
+        return Exchanges([], [], [], [], [])  # the head has its matrix
+    shard = shard_of(work, part, mode)
+    own = shard.part
+    muon_elements = own.trained_matrices if uses_muon(work, part) and not part.experts else 0
+    update_itemsize = 2 if mode.precision in ("bf16", "fp8") else 4
+    if mode.fsdp_shards:
+        gather = [Collective("all_gather", mode.itemsize * own.parameters, shard.shards, shard.stride)]
+        reshards = mode.pp == 1 and part.kind in ("attention", "mlp")
+        scatter = [Collective("reduce_scatter", 4 * own.trained, shard.shards, shard.stride)]
+        groups = shard.replicas // shard.shards
+        across = Collective("all_reduce", 4 * own.trained / shard.shards, groups, shard.shards * shard.stride)
+        pieces = muon_elements / shard.shards  # they go to their owners in fp32, and the updates come back
+        rounds = 4 * pieces / MUON_ROUND_BYTES
+        muon = Collective("all_to_all", (4 + update_itemsize) * pieces, shard.shards * mode.tp, calls=2 * rounds)
+        return Exchanges(gather, gather if reshards else [], scatter if own.trained else [], [across], [muon])
+
+    buckets = 4 * own.trained / _BUCKET_BYTES
+    reduce = Collective("reduce", 4 * own.trained, shard.replicas, shard.stride, buckets)
+    cast = 0 if part.kind == "head" and work.config.tie_embeddings else own.trained_matrices
+    weights = mode.itemsize * cast + 4 * (own.trained - cast)
+    update = [Collective("broadcast", weights, shard.replicas, shard.stride, buckets)]
+    if muon_elements:  # the ranks that split a matrix gather it, and one of them broadcasts its update
+        whole = muon_elements * mode.tp / shard.replicas
+        update.append(Collective("all_gather", 4 * whole, mode.tp, calls=0))
+        update.append(Collective("broadcast", update_itemsize * whole, mode.tp, calls=0))
+    return Exchanges([], [], [], [reduce], update)
+
+
+def part_traffic(work: Workload, part: Part, mode: Mode, runs: int, micro_batches: int) -> Counter[Operation]:
+    """The bytes in a part's collectives, for a step of so many `runs` of a schedule of `micro_batches`."""
+    exchanges = exchanges_of(work, part, mode)
+    forward = axis_collectives(work.config, shard_of(work, part, mode), mode)
+    backward = [each._replace(operation=_IN_BACKWARD.get(each.operation, each.operation)) for each in forward]
+    recomputed = forward if mode.checkpointed and part.kind in ("attention", "mlp") else []
+    repeats = [
+        (runs * micro_batches, forward + recomputed + backward),
+        (runs, exchanges.gather + exchanges.regather + exchanges.scatter),
+        (1, exchanges.reduce + exchanges.update),
+    ]
+    traffic: Counter[Operation] = Counter()
+    for times, collectives in repeats:
+        for collective in collectives:
+            if collective.ranks > 1:
+                traffic[collective.operation] += round(times * collective.bytes)
+    return traffic
+
+
+def gather_waits(gather: np.ndarray, costs: Costs) -> np.ndarray:
+    """How long each part waits for its weights in a forward pass, given the seconds that each all-gather takes.
+
+    A sublayer's is prefetched while the part before it computes. The embedding's and the head's come first.
+    """
+    waits = gather.copy()
+    waits[1:-1] = np.maximum(gather[1:-1] - costs.forward[:-2], 0)
+    return waits
+
+
+def backward_waits(regather: np.ndarray, scatter: np.ndarray, costs: Costs) -> np.ndarray:
+    """The same for one stage's backward pass, where a sublayer hides the next all-gather and the last reduce-scatter.
+
+    Nothing is left to hide the first sublayer's reduce-scatter, or the embedding's and the head's.
+    """
+    in_flight = np.zeros_like(scatter)
+    in_flight[1:] += regather[:-1]
+    in_flight[:-2] += scatter[1:-1]
+    waits = np.maximum(in_flight - costs.backward - costs.wgrad, 0)
+    waits[[0, -1]] += scatter[[0, -1]]
+    return waits
