@@ -59,6 +59,7 @@ class Command:
 def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     """Returns an outcome if there is nothing to train. Unless it is a dry run, the caller holds the folder's lock."""
     options, out, dry_run = command.options, command.out, bool(command.options.run.dry_run)
+    hardware = hardware.in_cluster(options.machine.network, options.machine.gpus_per_node)
     ends = deadline(options.supervision.time_limit, command.launched or command.began)
     check_trackers(options.supervision.track or ())
     check_pushes(options.supervision, out, dry_run)
@@ -225,6 +226,7 @@ def _settings(resolved: ResolvedConfig, intervals: Intervals, plan: Plan) -> Fla
     machine = (*DEGREES, "fsdp", "micro_batch_size", "activation_checkpointing", "threads", "precision", "compile")
     settings |= {name: getattr(plan, name) for name in machine} | {"pp_schedule": plan.schedule}
     settings |= {"cuda_graphs": plan.cuda_graphs, "deterministic": plan.deterministic}
+    settings |= {"fsdp_group": plan.fsdp_group} if plan.fsdp_group else {}
     return yaml.safe_load(yaml.safe_dump(settings, sort_keys=False))  # tuples become lists
 
 
@@ -266,7 +268,7 @@ def _new_plan(options: MachineOptions, work: Workload, hardware: Hardware, steps
         compiled = choose_plan(work, hardware, replace(request, compile=True))
         if (estimate.step_seconds - compiled.step_seconds) * steps > _COMPILE_SECONDS[hardware.kind]:
             estimate = compiled
-    if request.cuda_graphs and (reason := why_no_cuda_graphs(work, estimate.plan)):
+    if request.cuda_graphs and (reason := why_no_cuda_graphs(work, estimate.plan, hardware)):
         warn(f"CUDA graphs are off: {reason}.")
     if request.fsdp and estimate.plan.dp * estimate.plan.cp == 1:
         warn("--fsdp has nothing to shard over one replica. Add --dp.")
