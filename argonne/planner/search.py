@@ -181,6 +181,8 @@ def _raise_axes(best: Estimate, request: Request, allowed: list[_Axes]) -> Estim
         outlines: list[Outline] = []
         for axes in _next_up(_given_axes(best.plan), allowed):
             outlines += _outlines(best.work, best.hardware, request, axes)
+        if best.plan.pp > 1:  # a higher degree leaves less for each rank to hold, so more stages would not help
+            outlines = [outline for outline in outlines if outline.base.plan.pp <= best.plan.pp]
         faster = fastest_fitting(outlines, best.step_seconds / MARGIN)
         if not faster:
             return best

@@ -38,6 +38,8 @@ LARGE_PLANS: list[dict[str, Any]] = [
     {"preset": "1b", "hardware": "5120xH100"},
     {"preset": "7b", "hardware": "5120xH100", "n_layer": 200},
     {"preset": "moe-7b", "hardware": "512xH100"},
+    {"preset": "moe-7b", "hardware": "720x4090", "n_layer": 100, "batch_size": 5040},
+    {"preset": "1b", "hardware": "256xH100", "n_layer": 200, "pp": 128},
 ]
 
 
