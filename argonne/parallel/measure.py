@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from argonne.errors import UserError
-from argonne.model.build import apply_design, on_meta_device
+from argonne.model.build import apply_design, on_meta_device, table_names
 from argonne.model.edit import parts_of, takes_inputs
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
@@ -22,6 +22,7 @@ class _Counts(NamedTuple):
     flops: float  # of the forward pass
     saved: float  # bytes kept for the backward pass
     shape: torch.Size  # of its output
+    reads_embeddings: bool = False
 
 
 class _FusedKernels(TorchFunctionMode):
@@ -45,6 +46,7 @@ def measure_edit(model: GPT, block_size: int) -> EditedModel:
     with on_meta_device():
         stock = [part for _, part in parts_of(apply_design(GPT(model.config)))]
     parts, known, blocker = [], dict[type, _Counts](), None
+    counts, tables = list[_Counts](), table_names(model)
     shape = embedded = usual = torch.Size([1, block_size, model.config.n_embd])
     for index, ((prefix, part), plain) in enumerate(zip(parts_of(model.to("meta")), stock, strict=True)):
         parameters = dict(part.named_parameters(prefix)) if part is not None else {}
@@ -66,8 +68,11 @@ def measure_edit(model: GPT, block_size: int) -> EditedModel:
         shape, embedded = after.shape, embedded if index else after.shape
         frozen = tuple(name for name, parameter in parameters.items() if not parameter.requires_grad)
         extra_flops, saved = (after.flops - before.flops) / block_size, after.saved / max(before.saved, 1)
-        parts.append(EditedPart(shapes, frozen, extra_flops, saved if index else 1.0))
-    return EditedModel(tuple(parts), blocker)
+        parts.append(EditedPart(shapes, frozen, extra_flops, saved if index else 1.0, tuple(tables & shapes.keys())))
+        counts.append(after)
+    widest = max(each.shape.numel() for each in counts[:-1])
+    carried = embedded.numel() if any(each.reads_embeddings for each in counts) else 0
+    return EditedModel(tuple(parts), blocker, (widest + carried) // block_size)
 
 
 def _count(
@@ -103,4 +108,5 @@ def _count(
             and torch.autograd.grad(y.sum(), states, retain_graph=True, allow_unused=True)[0] is None
         ):
             raise UserError(f"the added loss {loss.name!r} would get no gradient. Go on with what add_loss returns.")
-    return _Counts(counter.get_total_flops() + attention.flops, sum(saved.values()) + attention.saved, y.shape)
+    reads = y.requires_grad and torch.autograd.grad(y.sum(), embeddings, allow_unused=True)[0] is not None
+    return _Counts(counter.get_total_flops() + attention.flops, sum(saved.values()) + attention.saved, y.shape, reads)

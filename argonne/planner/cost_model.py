@@ -1,7 +1,7 @@
 """What each part of a model costs in time and memory. The parts are the embedding, the sublayers and the head."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -40,6 +40,8 @@ class Part(NamedTuple):
     active: float  # multiply-adds with weights for each token; equals `matrices` in a stock dense model
     saved: float = 1.0  # its activations, as a multiple of the stock part's
     experts: int = 0  # how many of its parameters are in experts
+    tables: int = 0  # and in a block's tables, which are looked up
+    window: int | None = None  # of an attention
 
     @property
     def trained_active(self) -> float:
@@ -52,6 +54,7 @@ class EditedPart:
     frozen: tuple[str, ...]
     extra_flops: float  # in the forward pass, for each token, beyond the stock part's
     saved: float
+    tables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class EditedModel:
 
     parts: tuple[EditedPart, ...]
     host_sync: str | None  # where it reads a tensor's value on the host, if it does
+    sent_width: int  # the most elements for each token that a part passes on, with the embedding's if that is read
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,10 @@ class Workload:
                     owned[f"blocks.{layer}.{target.partition('.')[0]}"] |= adapters
         for name in self.tuning.row_parameters(config).values():
             owned[name.partition(".")[0]][name] = (len(self.tuning.token_ids), config.n_embd)
-        parts = [_count(name.rpartition(".")[2], shapes, self.tuning.trains) for name, shapes in owned.items()]
+        trains, tables = self.tuning.trains, config.value_tables
+        parts = [_count(name.rpartition(".")[2], shapes, trains, tables) for name, shapes in owned.items()]
+        for layer in range(config.n_layer):
+            parts[2 * layer + 1] = parts[2 * layer + 1]._replace(window=config.window_of(layer))
         idle = config.idle_parameters // config.n_layer
         parts = [part._replace(active=part.active - idle) if part.experts else part for part in parts]
         return list(map(_edited, parts, self.edit.parts)) if self.edit else parts
@@ -132,22 +139,32 @@ class Workload:
     @cached_property
     def flops_per_token(self) -> float:
         """Forward and backward FLOPs, with causal attention at half of the square, and no recomputation."""
-        attention = 6 * self.config.n_layer * self.config.n_head * self.config.head_dim * self.block_size
+        keys = sum(_mean_keys(self.block_size, part.window) for part in self.parts if part.kind == "attention")
+        attention = 12 * self.config.n_head * self.config.head_dim * keys
         return attention + sum(4 * part.active + 2 * part.trained_active for part in self.parts)
 
 
-def _count(kind: str, shapes: dict[str, tuple[int, ...]], trains: Callable[[str], bool]) -> Part:
+def _mean_keys(time: int, window: int | None) -> float:
+    """The keys that a query sees, on average."""
+    width = min(window or time, time)
+    return width * (1 - width / time / 2)
+
+
+def _count(
+    kind: str, shapes: dict[str, tuple[int, ...]], trains: Callable[[str], bool], tables: Collection[str]
+) -> Part:
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    matrices = {name for name, shape in shapes.items() if len(shape) >= 2 and kind != "embedding"}
+    matrices = {name for name, shape in shapes.items() if len(shape) >= 2 and kind != "embedding"} - set(tables)
     trained = set(filter(trains, shapes))
     groups = (matrices, matrices & trained, shapes, trained, matrices)
     part = Part(kind, *(sum(sizes[name] for name in names) for names in groups))  # type: ignore[arg-type]
-    return part._replace(experts=sum(size for name, size in sizes.items() if ".mlp.experts." in name))
+    experts = sum(size for name, size in sizes.items() if ".mlp.experts." in name)
+    return part._replace(experts=experts, tables=sum(sizes.get(name, 0) for name in tables))
 
 
 def _edited(stock: Part, edit: EditedPart) -> Part:
-    part = _count(stock.kind, edit.shapes, lambda name: name not in edit.frozen)
-    return part._replace(active=stock.active + edit.extra_flops / 2, saved=edit.saved)
+    part = _count(stock.kind, edit.shapes, lambda name: name not in edit.frozen, edit.tables)
+    return part._replace(active=stock.active + edit.extra_flops / 2, saved=edit.saved, window=stock.window)
 
 
 class Speeds(NamedTuple):
@@ -235,9 +252,9 @@ def shard_of(work: Workload, part: Part, mode: Mode) -> Shard:
         split, degree, replicas = part.experts, mode.ep, mode.replicas * mode.tp // mode.ep
         tokens *= (_EP_IMBALANCE if mode.ep > 1 else 1) / mode.tp
     else:
-        split, degree, replicas = part.matrices or part.parameters, mode.tp, mode.replicas
+        split, degree, replicas = part.matrices + part.tables or part.parameters, mode.tp, mode.replicas
         if part.kind == "attention" and config.n_kv_head % mode.tp:  # every rank has all the keys and values
-            split -= 2 * config.n_kv_head * config.head_dim * config.n_embd
+            split -= 2 * config.n_kv_head * config.head_dim * config.n_embd + part.tables
     if degree > 1:
         held = 1 - split * (1 - 1 / degree) / part.parameters
         counts = ("matrices", "trained_matrices", "parameters", "trained", *(() if part.experts else ("active",)))
@@ -268,7 +285,8 @@ def _pass_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> t
     matmuls = config.n_experts / mode.ep / config.experts_per_token if part.experts else 1  # that share the tokens
     rows = tokens + matmuls * speeds.half_rate_rows
     per_weight = 2 * rows * (1 + speeds.half_rate_width / config.n_embd) / speeds.matmul
-    square = 2 * (work.block_size + _DIAGONAL) * config.n_head * config.head_dim if part.kind == "attention" else 0
+    keys = _mean_keys(work.block_size, part.window if mode.on_gpu else None)  # a CPU skips no masked window
+    square = 2 * (2 * keys + _DIAGONAL) * config.n_head * config.head_dim if part.kind == "attention" else 0
     attention = tokens * square / mode.tp / speeds.attention
     moved = part.saved * _saved_by_rank(config, part, mode) * (2.0 if mode.compiled else 4.0)
     if part.kind == "head":
@@ -418,11 +436,15 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, mode: Mode) -> float:
     if kind == "attention":
         queries, keys = config.n_head * config.head_dim, config.n_kv_head * config.head_dim
         rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not mode.compiled)
-        return norm + (2 * itemsize + rotated) * (queries + keys)
+        smeared = itemsize * keys * (config.arch == "fast")
+        return norm + (2 * itemsize + rotated) * (queries + keys) + smeared
+    swiglu = 3 if mode.compiled else 4  # the compiler recomputes the SiLU
     if kind == "mlp" and config.n_experts:  # each chosen expert's input, hidden states and output
-        return norm + config.experts_per_token * itemsize * (2 * n_embd + 3 * config.mlp_width) + 8 * config.n_experts
+        return (
+            norm + config.experts_per_token * itemsize * (2 * n_embd + swiglu * config.mlp_width) + 8 * config.n_experts
+        )
     if kind == "mlp":
-        return norm + config.mlp_width * (2 * itemsize + mask if config.classic else 3 * itemsize)
+        return norm + config.mlp_width * (2 * itemsize + mask if config.classic else swiglu * itemsize)
     return norm if kind == "head" else n_embd * mask
 
 

@@ -96,7 +96,8 @@ class Estimate:
     def _send_bytes(self) -> int:
         """The bytes that one micro-batch carries from stage to stage."""
         tokens = self.plan.micro_batch_size * self.work.block_size // (self.plan.cp * self.plan.tp)
-        return residual_bytes(self.plan.precision) * tokens * self.work.config.n_embd
+        width = self.work.edit.sent_width if self.work.edit else self.work.config.n_embd
+        return residual_bytes(self.plan.precision) * tokens * width
 
     @cached_property
     def _action_seconds(self) -> dict[Kind, list[float]]:

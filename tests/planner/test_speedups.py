@@ -8,7 +8,9 @@ import pytest
 
 from argonne import train
 from argonne.errors import UserError
+from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
+from argonne.planner.cost_model import Workload
 from tests.planner.test_planner import LARGE, SMALL, plan_for
 
 LORA = Tuning(Lora(8, 16, 0, ("attention.query",)), unfrozen=())
@@ -144,3 +146,18 @@ def test_fp8_is_refused_where_it_cannot_run(dry_run):
         plan_for(SMALL, "H100", precision="fp8", tuning=LORA)
     with pytest.raises(UserError, match="multiples of 16"):
         plan_for(replace(SMALL, block_size=1000), "H100", precision="fp8")
+
+
+def test_value_tables_count_as_memory_and_traffic_but_not_as_compute():
+    modern = ArgonneConfig(32768, 2048, 14, 6, 768, arch="modern", qk_norm=True)
+    plain, fast = (Workload(config, 2048, 128, "muon") for config in (modern, replace(modern, arch="fast")))
+    assert fast.trained - plain.trained == 3 * 32768 * 768 + 768 + 14 * 128
+    assert (fast.flops_per_token, fast.muon_elements) == (plain.flops_per_token, plain.muon_elements)
+
+
+def test_a_window_counts_the_keys_that_it_sees():
+    full = ArgonneConfig(100, 1024, 4, 2, 128, arch="modern", qk_norm=True)
+    windowed = replace(full, window=128, full_attention_every=4)
+    skipped_keys = sum(max(query - 128, 0) for query in range(1024)) / 1024
+    saved = Workload(full, 1024, 1).flops_per_token - Workload(windowed, 1024, 1).flops_per_token
+    assert saved == pytest.approx(3 * 12 * 128 * skipped_keys, rel=0.01)
