@@ -16,14 +16,18 @@ import torch
 def capture(after: Any = None) -> Iterator[Any]:
     """Yield a graph that records the block's kernels without running them.
 
-    It shares the memory pool of `after`. The graphs of one pool must be replayed in the order of their capture.
+    It shares the memory pool of `after`. A block that is free during this capture may be handed out in it, and one
+    that it frees to any later capture. So a tensor in a pool survives only the replays of those graphs that were
+    captured while it was alive.
     """
     graph, pool = torch.cuda.CUDAGraph(), None if after is None else after.pool()
+    # On the warm-up's stream cuBLAS has a workspace already. A new one might take the block of a freed activation.
+    side = _side_stream(torch.cuda.current_device())
     # A failed capture leaves its own stream current, so the outer context restores ours.
     # thread_local: NCCL's watchdog polls CUDA from its own thread while we capture.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"),
     ):
         yield graph
 
@@ -49,5 +53,5 @@ def warm_up(forbid_sync: bool = False) -> Iterator[None]:
 
 @cache
 def _side_stream(device: int) -> Any:
-    """One serves every warm-up, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """One serves every warm-up and capture, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)

@@ -1,10 +1,12 @@
 """A CPU's stand-in for a CUDA graph, with the same limits.
 
 It records each operator with the very tensors that it touched, so Python numbers and addresses are frozen. A capture
-leaves no result behind, and one that reads a value on the host raises. So does a replay out of its pool's order.
+leaves no result behind, and one that reads a value on the host raises.
+
+A pool is taken at its worst. A tensor is alive from the capture that makes it to the last one that uses it, and a
+replay of any other graph in its pool writes over it.
 """
 
-from collections import deque
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -21,6 +23,7 @@ CUSTOM_OPS = {
     torch.ops.argonne.linear_backward.default: linear_backward,
     torch.ops.argonne.fp8_backward.default: fp8_backward,
 }
+LAST_USE = {}  # by a storage's address: the number of the last capture that touched it
 
 
 def tensors_in(values):
@@ -36,13 +39,17 @@ class NoHostReads(TorchDispatchMode):
 
 
 class Recorder(TorchDispatchMode):
-    replays = 0
+    replays = captures = 0
 
     def __init__(self, after=None):
         super().__init__()
         self.calls, self.overwritten = [], []
-        self.pool = after.pool if after else deque()  # the graph that is due comes first
+        self.made = {}  # the storages that it took from its pool, by address
+        self.intact = []  # the addresses of those that nothing has written over since its last replay
+        self.pool = after.pool if after else []
         self.pool.append(self)
+        Recorder.captures += 1
+        self.number = Recorder.captures
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -57,6 +64,9 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(given)}
         new = [None if tensor.untyped_storage().data_ptr() in inputs else tensor for tensor in tensors_in(result)]
+        self.made |= {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors_in(new)}
+        for tensor in tensors_in([given, result]):
+            LAST_USE[tensor.untyped_storage().data_ptr()] = self.number
         if written or any(tensor is not None for tensor in new):
             self.calls.append((func, args, kwargs, new))
         return result
@@ -71,13 +81,21 @@ class Recorder(TorchDispatchMode):
 
     def replay(self):
         Recorder.replays += 1
-        assert self.pool[0] is self, "its scratch memory may hold what an earlier graph has yet to read"
-        self.pool.rotate(-1)
+        for other in self.pool:
+            if other is not self:
+                other.lose_what_was_dead_in(self.number)
+        self.intact = list(self.made)
         with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
             for func, args, kwargs, new in self.calls:
                 for static, value in zip(new, tensors_in(func(*args, **kwargs)), strict=True):
                     if static is not None:
                         static.copy_(value)
+
+    def lose_what_was_dead_in(self, capture):
+        alive = {address for address in self.intact if self.number < capture <= LAST_USE[address]}
+        for address in set(self.intact) - alive:
+            self.made[address].fill_(0xFF)  # a NaN in every floating-point type
+        self.intact = list(alive)
 
 
 @contextmanager

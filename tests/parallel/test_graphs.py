@@ -1,11 +1,12 @@
 """CUDA graphs on one rank, with a recorder in their place. test_engine.py runs them under the pipeline schedules."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
-from argonne.kernels import cuda_graph
+from argonne.kernels import cuda_graph, fused_linear
 from argonne.parallel.control import ControlGroup
 from argonne.parallel.graphs import GraphedStage
 from tests.kernels import recorder
@@ -42,11 +43,46 @@ def test_replayed_steps_are_ordinary_steps_though_the_batch_lr_and_loss_scale_ch
     assert recorder.Recorder.replays - before == 2 + 3 * 2 * 2 + 2  # the check, the micro-batches, the optimizer
 
 
-def test_zero_bubble_on_replicas_replays_its_graphs_in_the_order_of_their_capture():
-    engine, done = alone(cuda_graphs=True), []
+def graphed_stage(slots, split_wgrads, on_block_done=None):
+    engine = alone(cuda_graphs=True)
     examples = *[torch.from_numpy(BATCH.inputs)] * 2, torch.from_numpy(BATCH.targets), None
-    graphed = GraphedStage(engine.stages[0], examples, engine.gradients.flat, 1, True, done.append)
+    return GraphedStage(engine.stages[0], examples, engine.gradients.flat, slots, split_wgrads, on_block_done)
+
+
+def test_zero_bubble_on_replicas_replays_its_graphs_in_the_order_of_their_capture():
+    done = []
+    graphed = graphed_stage(1, True, done.append)
     assert done == list(reversed(range(CONFIG.n_layer))) and len(graphed.free) == 1
+
+
+@pytest.mark.parametrize("split_wgrads", [False, True])
+def test_micro_batches_in_flight_share_one_pool_for_what_is_dead_after_a_backward_pass(split_wgrads):
+    slots = graphed_stage(3, split_wgrads).free
+    own_pools = {id(slot.forward.pool) for slot in slots}
+    shared = [slot.segments[-1].backward for slot in slots]  # all of the backward pass, or the embedding's
+    shared += [segment.wgrads for slot in slots for segment in slot.segments if segment.wgrads]
+    assert len(shared) == (6 if split_wgrads else 3)
+    assert len(own_pools) == 3 and len({id(graph.pool) for graph in shared} - own_pools) == 1
+    assert all(graph.pool is shared[0].pool for graph in shared)
+
+
+@pytest.mark.parametrize(("moved", "split_wgrads"), [("forward", False), ("backward", True)])
+def test_activations_or_deferred_tensors_in_a_shared_pool_are_caught(monkeypatch, moved, split_wgrads):
+    """Every pool is made one, or else only the graphs that defer weight gradients are moved to one."""
+    shared = []
+
+    @contextmanager
+    def capture(after=None):
+        is_moved = fused_linear._deferred is not None if moved == "backward" else after is None
+        if is_moved:
+            after = shared[0] if shared else None
+        with recorder.capture(after) as graph:
+            yield graph
+        shared.extend([graph] * is_moved)
+
+    monkeypatch.setattr(cuda_graph, "capture", capture)
+    with pytest.raises(RuntimeError, match="differ from an ordinary pass"):
+        graphed_stage(2, split_wgrads)
 
 
 def test_document_masks_follow_each_batch():
