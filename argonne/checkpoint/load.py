@@ -4,16 +4,17 @@ import json
 import pickle
 import zipfile
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from argonne.checkpoint.format import (
@@ -24,8 +25,8 @@ from argonne.checkpoint.format import (
     list_checkpoints,
     read_log,
     set_aside,
-    split_suffix,
 )
+from argonne.checkpoint.parts import join_parts
 from argonne.console import log_if_large, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import UserError
@@ -35,10 +36,14 @@ from argonne.interop.bases import find_base, keep_base, kept_base
 from argonne.interop.hf_import import import_model
 from argonne.interop.model_card import CardFacts
 from argonne.interop.peft import is_adapter, open_adapter
-from argonne.interop.saved_model import LazyWeights, SavedModel, grow_vocabulary, merge
+from argonne.interop.saved_model import SavedModel, grow_vocabulary, merge
 from argonne.ownership import is_checkpoint, is_export, is_ours
 
+Checksummer = Callable[[list[Path]], list[int]]
+
 _BLOCK = 2**24
+_READERS = 8  # threads
+_checksummer: ContextVar[Checksummer] = ContextVar("checksummer")
 
 
 class Damaged(UserError):
@@ -85,10 +90,23 @@ def verify(checkpoint: Checkpoint, weights_only: bool = False) -> Checkpoint:
         if path.is_file():  # torch numbers the tensors in the order that it meets them, and the weights come first
             _check_entries(path, range(len(checkpoint.weights) + (0 if weights_only else len(checkpoint.optimizer))))
             return checkpoint
-        for name, expected in _read_manifest(path)["files"].items():
-            if not (weights_only and name.startswith("optimizer")) and checksum(path / Path(name).name) != expected:
+        stored = _read_manifest(path)["files"]
+        names = [name for name in stored if not (weights_only and name.startswith("optimizer"))]
+        found = _checksummer.get(checksums)([path / Path(name).name for name in names])
+        for name, crc in zip(names, found, strict=True):
+            if crc != stored[name]:
                 raise ValueError(f"{name} fails its checksum")
     return checkpoint
+
+
+@contextmanager
+def verifying_with(checksummer: Checksummer) -> Iterator[None]:
+    """Have `verify` call this in place of `checksums`, as a cluster does to share the files out among its ranks."""
+    token = _checksummer.set(checksummer)
+    try:
+        yield
+    finally:
+        _checksummer.reset(token)
 
 
 def newest_checkpoint(out: Path, *, before: int | None = None, resuming: bool = True) -> Checkpoint | None:
@@ -113,26 +131,9 @@ def newest_checkpoint(out: Path, *, before: int | None = None, resuming: bool = 
     return None
 
 
-def join_parts(files: list[Path]) -> tuple[LazyWeights, LazyWeights]:
-    """The full weights and optimizer state, from the files that the ranks wrote.
-
-    A key in several files is concatenated on dim 0 in their order, and then keys with a `shard_suffix` on its dim.
-    """
-    holders: dict[bool, dict[str, dict[str, list[Any]]]] = {True: defaultdict(dict), False: defaultdict(dict)}
-    for path in files:
-        part = safe_open(path, "pt")
-        for key in part.keys():  # noqa: SIM118 (not a dict)
-            holders[path.name.startswith("weights")][split_suffix(key)[0]].setdefault(key, []).append(part)
-
-    def join(tensors: list[Tensor], dim: int) -> Tensor:
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
-
-    def read(parts: dict[str, list[Any]]) -> Tensor:
-        keys = sorted(parts, key=split_suffix)
-        return join([join([part.get_tensor(key) for part in parts[key]], 0) for key in keys], split_suffix(keys[0])[1])
-
-    weights, optimizer = ({name: partial(read, parts) for name, parts in found.items()} for found in holders.values())
-    return LazyWeights(weights), LazyWeights(optimizer)
+def checksums(paths: list[Path]) -> list[int]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(checksum, paths))
 
 
 def checksum(path: Path) -> int:

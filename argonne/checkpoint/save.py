@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from argonne.checkpoint.format import MANIFEST, Header, checkpoint_path, list_checkpoints
-from argonne.checkpoint.load import Checkpoint, checksum, join_parts, manifest_checksum
+from argonne.checkpoint.load import Checkpoint, checksum, manifest_checksum
+from argonne.checkpoint.parts import join_parts
 from argonne.console import format_bytes
 from argonne.errors import RunFailed
 from argonne.files import TEMPORARY, atomic, free_space, publish, remove, sync
@@ -37,12 +39,15 @@ class AsyncSaver:
 
     def __init__(self, out: Path, group: Group, size: int, sharded: bool) -> None:
         self._out, self._group, self._size, self._sharded = out, group, size, sharded
+        self.seconds: float | None = None  # that the last save took, which every rank learns
+        self._began = 0.0
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] = self._thread.submit(lambda: None)  # starts the thread while memory is plentiful
 
     def save(self, header: Header, weights: Tensors, optimizer: Tensors, on_written: Callable[[Path], None]) -> None:
         """Returns once the tensors are copied to the host. `on_written` is called later, on rank 0."""
         self.wait()
+        self._began = time.monotonic()
         try:
             copies = _on_host(weights), _on_host(optimizer)
         except (RuntimeError, MemoryError):  # no room for a copy, so training waits for the disk this once
@@ -78,6 +83,7 @@ class AsyncSaver:
                 remove(parts)
 
         self._on_all_ranks(path, parts, finish)
+        self.seconds = time.monotonic() - self._began
         if self._group.rank == 0:
             on_written(path)
 

@@ -7,11 +7,15 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from argonne.checkpoint.format import latest, read_log
+from argonne.checkpoint.load import checksums, verifying_with
 from argonne.console import log, warn
 from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.launch.launchers import Placement, Ranks, check_placements, torchrun_agent
@@ -22,6 +26,7 @@ from argonne.launch.supervisor import raise_if_final
 from argonne.launch.worker import run_worker
 from argonne.parallel.control import ControlGroup, destroy_groups, init_cluster
 from argonne.parallel.devices import visible_gpus
+from argonne.parallel.peer_watch import PeerWatch
 from argonne.planner.hardware import GpuFacts, Hardware, cores, detect, examine_gpu, warn_of_unused_gpu
 from argonne.training.heartbeat import Failure, Message, SupervisorPipe, Watchdog
 from argonne.training.job import Job
@@ -64,12 +69,19 @@ def run_as_worker(
         stack.callback(faulthandler.cancel_dump_traceback_later)
         pipe, alive = SupervisorPipe(deliver, stop_requested), AliveFile(job, rank)
         pipe.beat(patient=True)
+        watch = PeerWatch(control, partial(_leave_after_a_loss, rank, alive))
         failure = run_worker(job, control, pipe, placement.gpu_index or 0, log_file)
         peer_was_killed = alive.close(crashed=failure is not None and failure.kind == "crash")
         if failure:
             if peer_was_killed:
                 failure = replace(failure, kind="fatal", message=f"{_killed(host)}; a restart backs off")
-            _fail(job, failure, urgent=rank > 0 or not options.supervision.on_exit)
+            error = _error_after(job, failure)
+            if rank > 0 or not options.supervision.on_exit:  # the other ranks are mid-step
+                log(f"error: {error}")
+                os._exit(error.exit_code)
+            watch.close(failed=True)
+            raise error
+        watch.close(failed=False)
         outcome = control.broadcast_object(monitor.outcome if monitor else None)
         assert outcome is not None
         out_of_time = outcome.status == "stopped" and not control.all_reduce_max([stop_requested()])[0]
@@ -78,10 +90,16 @@ def run_as_worker(
     return outcome
 
 
+def _leave_after_a_loss(rank: int, alive: AliveFile) -> None:
+    alive.close(crashed=True)
+    log(f"error: worker {rank} is leaving, since another worker has failed or died. See that one's message.")
+    os._exit(RunFailed.exit_code)
+
+
 def _leave_together(control: ControlGroup, agent_to_end: psutil.Process | None) -> None:
     """Wait for rank 0's uploads and `--on-exit`. Once a rank has left, the launcher may kill the rest."""
     with contextlib.suppress(RuntimeError):  # all is saved, so a rank that has died meanwhile costs nothing
-        control.all_reduce_max([0])
+        control.barrier()
         if agent_to_end:  # it takes exit code 75 for a failure, and would restart us past the time limit
             log("The time limit is near, so torchrun gets a SIGTERM, which keeps it from restarting the workers.")
             agent_to_end.terminate()
@@ -107,15 +125,45 @@ def _resolve_once(
             warn(warning)
         try:
             stack.enter_context(locked(command.out))
-            result = resolve(command, _hardware(placements, [gpu for gpu in gpus if gpu], machine.device or "auto"))
+            hardware = _hardware(placements, [gpu for gpu in gpus if gpu], machine.device or "auto")
+            with verifying_with(partial(_ask_for_checksums, control)):
+                result = resolve(command, hardware)
             if isinstance(result, Job):
                 deadline = result.deadline and result.deadline - _EXIT_SECONDS
                 result = _after_any_kill(replace(result, deadline=deadline), kills)
         except ArgonneError as error:
             result = error
-    result = control.broadcast_object(result)
-    assert result is not None
-    return result
+    return _answer_rank_0(control, result)
+
+
+def _ask_for_checksums(control: ControlGroup, paths: list[Path]) -> list[int]:
+    """Rank 0's side of verifying a checkpoint, whose files the ranks divide among them."""
+    request = control.broadcast_object([path.absolute() for path in paths])
+    shares = _checksum_own_share(control, request)
+    crcs = [0] * len(paths)
+    for rank, share in enumerate(shares):
+        if isinstance(share, OSError):
+            raise share
+        crcs[rank :: control.size] = share
+    return crcs
+
+
+def _answer_rank_0(control: ControlGroup, result: Any) -> Any:
+    """Check files for as long as rank 0 asks for that, and then return its `result`."""
+    while True:
+        message = control.broadcast_object(result)
+        if not isinstance(message, list):
+            return message
+        _checksum_own_share(control, message)
+
+
+def _checksum_own_share(control: ControlGroup, paths: list[Path]) -> list[list[int] | OSError]:
+    own: list[int] | OSError
+    try:
+        own = checksums(paths[control.rank :: control.size])
+    except OSError as error:
+        own = error
+    return control.all_gather_object(own)
 
 
 def _examine_own_gpu(index: int) -> GpuFacts:
@@ -151,18 +199,15 @@ def _killed(host: str) -> str:
     return f"the kernel killed a worker on {host} for memory"
 
 
-def _fail(job: Job, failure: Failure, urgent: bool) -> None:
-    """Store a backoff for the restart after an OOM. If `urgent`, exit at once, since the other ranks are mid-step."""
+def _error_after(job: Job, failure: Failure) -> ArgonneError:
+    """What to report. After an OOM, this stores a backoff for the restart."""
     try:
         raise_if_final(failure)
-        if failure.kind == "memory":
-            smaller = back_off(job, failure).plan.describe_micro_batches()
-            detail = f"worker {failure.rank} ran out of memory; a restart uses {smaller}"
-            append_log(job.folder, "events", {"step": failure.step, "event": "backoff", "detail": detail})
-            raise RunFailed(detail)
-        raise RunFailed(f"worker {failure.rank} failed: {failure.message}")
+        if failure.kind != "memory":
+            return RunFailed(f"worker {failure.rank} failed: {failure.message}")
+        smaller = back_off(job, failure).plan.describe_micro_batches()
+        detail = f"worker {failure.rank} ran out of memory; a restart uses {smaller}"
+        append_log(job.folder, "events", {"step": failure.step, "event": "backoff", "detail": detail})
+        return RunFailed(detail)
     except (UserError, RunFailed) as error:
-        if not urgent:
-            raise
-        log(f"error: {error}")
-        os._exit(error.exit_code)
+        return error

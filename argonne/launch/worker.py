@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from socket import gethostname
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import psutil
 
 from argonne.console import add_log_listener
-from argonne.errors import ArgonneError, UserError
+from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.files import cache_folder, describe_os_error, is_disk_full
 from argonne.planner.hardware import Hardware
 from argonne.plugin import describe_error
@@ -62,8 +63,10 @@ def run_worker(
     try:
         if plan.deterministic:
             use_deterministic_kernels()
-        mesh = Mesh(plan, control, set_device(plan.device, device_index, plan.threads, plan.precision))
-        checkpointer = Checkpointer(job, control, pipe)
+        device = set_device(plan.device, device_index, plan.threads, plan.precision)
+        with _making_groups(control.rank):
+            mesh = Mesh(plan, control, device)
+            checkpointer = Checkpointer(job, control, pipe)
         trainer = Trainer(job, mesh, checkpointer, logger, pipe)
         status, job, step = trainer.train(), trainer.job, trainer.progress.step
         del trainer
@@ -82,7 +85,34 @@ def run_worker(
     return None
 
 
+@contextlib.contextmanager
+def _making_groups(rank: int) -> Iterator[None]:
+    """No tensor exists yet, so a smaller micro-batch can't mend a lack of memory."""
+    from argonne.parallel.devices import oom_message
+
+    try:
+        yield
+    except (RuntimeError, MemoryError, OSError) as error:
+        message = oom_message(error)
+        if message is None:
+            raise
+        raise RunFailed(
+            f"worker {rank} ran out of memory while it made its process groups, before it held any of the model "
+            f"({message}). See what else uses that node's memory and GPUs, and check its ulimits and /dev/shm."
+        ) from error
+
+
 def classify(error: Exception, oom: str | None, rank: int, step: int) -> Failure:
+    from argonne.parallel.devices import locked_memory_message
+
+    locked = locked_memory_message(error)
+    if locked:
+        message = (
+            f"worker {rank} can't lock memory for its network card ({locked}). Raise the limit with `ulimit -l "
+            "unlimited` before the command, or in a container with `--ulimit memlock=-1`. srun passes on the limit "
+            "of the shell that submitted the job, unless it has --propagate=NONE."
+        )
+        return Failure("fatal", rank, message, time.time(), step)
     if isinstance(error, ArgonneError):
         return Failure("bad input" if isinstance(error, UserError) else "fatal", rank, str(error), time.time(), step)
     if isinstance(error, OSError) and error.filename and (is_disk_full(error) or error.errno in _READ_ONLY):

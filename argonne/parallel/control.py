@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from ipaddress import ip_address
@@ -37,6 +37,9 @@ class ControlGroup:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor.tolist()
 
+    def barrier(self) -> None:
+        self.all_reduce_max([0])
+
     def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -51,13 +54,27 @@ class ControlGroup:
 
     def broadcast_items(self, items: Iterator[T]) -> Iterator[T]:
         """Yield rank 0's items on every rank, and raise its UserError. The other ranks' iterators are never started."""
+        return self._relay(items, self.broadcast_object)
+
+    def scatter_items(self, items: Iterator[list[T]]) -> Iterator[T]:
+        """The same, where each of rank 0's items is a list with a value for each rank."""
+
+        def scatter(item: Any) -> Any:
+            box = [None]
+            values = item if isinstance(item, list) else [item] * self.size
+            dist.scatter_object_list(box, values, 0, self.group)
+            return box[0]
+
+        return self._relay(items, scatter)
+
+    def _relay(self, items: Iterator[Any], send: Callable[[Any], Any]) -> Iterator[Any]:
         while True:
-            item: T | UserError | None
             try:
                 item = next(items, None) if self.rank == 0 else None
             except UserError as error:
                 item = error
-            if (item := self.broadcast_object(item)) is None:
+            item = send(item)
+            if item is None:
                 return
             if isinstance(item, UserError):
                 raise item
@@ -162,5 +179,5 @@ def _first_line(error: Exception) -> str:
 def destroy_groups(control: ControlGroup) -> None:
     """Call this only after a clean end. A failed worker exits without this, since its peers would never answer."""
     if dist.is_initialized():
-        control.all_reduce_max([0])
+        control.barrier()
         dist.destroy_process_group()

@@ -25,6 +25,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _ONEDNN_OOM = r"could not (create|execute) a primitive(?! descriptor)"  # all that oneDNN says of an OOM
 _NCCL_OOM = r"Failed to (CUDA |HIP )?(calloc|malloc|realloc|host alloc)"
+_LOCKED_MEMORY = re.compile(r"ibv_(reg_\w*mr|create_)\w*.*Cannot allocate memory")  # InfiniBand's, through NCCL
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|Cannot allocate memory|can't start new thread"
     rf"|{_NCCL_OOM}|{_ONEDNN_OOM}"
@@ -160,6 +161,8 @@ def peak_memory(device: torch.device) -> int:
 
 def oom_message(error: BaseException | None) -> str | None:
     """The allocator's message if an OOM caused `error`, else None. A pipeline schedule wraps what a stage raises."""
+    if locked_memory_message(error):
+        return None
     while error is not None:
         lines = str(error).strip().splitlines()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
@@ -168,6 +171,16 @@ def oom_message(error: BaseException | None) -> str | None:
             return "no memory for a Python frame"  # which is all that Python 3.11 says of it
         if line := next(filter(_OUT_OF_MEMORY.search, lines), None):  # NCCL gives the cause last
             return line
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def locked_memory_message(error: BaseException | None) -> str | None:
+    """NCCL's message if the limit on locked memory caused `error`. It reads like an OOM, but no smaller plan helps."""
+    while error is not None:
+        for line in str(error).splitlines():
+            if _LOCKED_MEMORY.search(line):
+                return line.strip()
         error = error.__cause__ or error.__context__
     return None
 

@@ -18,7 +18,7 @@ from argonne.ownership import hold
 from argonne.parallel.control import ControlGroup
 from argonne.training.heartbeat import SupervisorPipe
 from argonne.training.job import Job, Progress, TrainState, checkpoint_size
-from argonne.training.run_dir import RunState, prune_checkpoints
+from argonne.training.run_dir import RunState, prune_checkpoints, read_save_seconds, write_save_seconds
 
 _SLOW_DISK = 100e6  # bytes a second, assumed until a save has been timed
 
@@ -29,7 +29,9 @@ class Checkpointer:
         self._pipe, size = pipe, checkpoint_size(job.work)
         self.saver = AsyncSaver(job.folder, control.for_another_thread(), size, size > job.intervals.shard_above)
         self.saved_step: int | None = None
-        self._saved_at, self._save_seconds = time.monotonic(), size / _SLOW_DISK
+        self._saved_at = time.monotonic()
+        earlier = control.broadcast_object(read_save_seconds(job.folder) if control.rank == 0 else None)
+        self._first_save_seconds = earlier or size / _SLOW_DISK
         # A longer wsd run can go on from the start of the decay with no jump in the lr, so that step is always kept.
         self._decay_start = job.recipe.decay_start if job.recipe.lr_schedule == "wsd" else None
 
@@ -44,7 +46,8 @@ class Checkpointer:
 
     def is_out_of_time(self, step_seconds: float) -> bool:
         """Whether one more step might leave too little time for the running save, a last one, and the exit."""
-        needed = 2 * step_seconds + (2 + self.saver.busy) * self._save_seconds + 1
+        save_seconds = self.saver.seconds or self._first_save_seconds
+        needed = 2 * step_seconds + (2 + self.saver.busy) * save_seconds + 1
         return self._deadline is not None and time.time() + needed > self._deadline
 
     def save(
@@ -64,7 +67,7 @@ class Checkpointer:
         healthy = not progress.health.bad_steps  # else a rollback may yet need the older ones
 
         def on_written(path: Path) -> None:
-            self._save_seconds = time.monotonic() - self._saved_at
+            write_save_seconds(job.folder, self.saver.seconds)
             if job.pushes_checkpoints:
                 hold(path)
             self._pipe.send("saved", path=str(path), step=header.step)

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from argonne.checkpoint.load import join_parts
+from argonne.checkpoint.parts import join_parts
 from argonne.launch.supervisor import run_workers
 from tests.parallel.axes import MODELS, QUICK, SLOW, alone
 
