@@ -16,6 +16,7 @@ from argonne.data.loader import (
     BatchSource,
     Cursor,
     Dataset,
+    Row,
     batched,
     collate_text,
     first_tokens,
@@ -125,11 +126,11 @@ class Corpus(BatchSource):
             )
         return sum(-(-source.train_tokens // block_size) for source in self.sources)
 
-    def batches(
+    def steps(
         self, tokenizer: Tokenizer, block_size: int, batch_size: int, seed: int, cursor: Cursor | None
-    ) -> Iterator[tuple[Batch, Cursor]]:
+    ) -> Iterator[tuple[list[Row], Cursor]]:
         self.sequences_per_epoch(block_size)  # raises if there is too little text
-        yield from super().batches(tokenizer, block_size, batch_size, seed, cursor)
+        yield from super().steps(tokenizer, block_size, batch_size, seed, cursor)
 
     def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursors: list[Cursor]) -> list[Iterator]:
         """Streams skip copies of any stream's held-out text as they read. Stores excluded theirs when prepared."""

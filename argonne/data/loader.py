@@ -9,10 +9,10 @@ import queue
 import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,38 @@ class Batch:
     @property
     def labelled(self) -> int:
         return int(np.count_nonzero(self.targets != IGNORE))
+
+    def for_replica(self, replica: int, replicas: int) -> "ReplicaBatch":
+        own = slice(replica, None, replicas)
+        positions = None if self.positions is None else self.positions[own]
+        return ReplicaBatch(Batch(self.inputs[own], self.targets[own], positions), len(self.inputs), self.labelled)
+
+
+@dataclass(frozen=True)
+class ReplicaBatch:
+    """One replica's rows of a batch, with the counts of the whole."""
+
+    rows: Batch
+    batch_size: int
+    labelled: int
+
+
+class Row(NamedTuple):
+    """A training sequence that is counted, and not yet read."""
+
+    read: Callable[[], Any]
+    tokens: int
+    labelled: int
+
+
+class Dealt(NamedTuple):
+    sequences: list[Any]  # one replica's
+    labelled: int  # in the whole batch
+
+
+def deal(rows: list[Row], replica: int, replicas: int) -> Dealt:
+    """Read the rows that `Batch.for_replica` would take."""
+    return Dealt([row.read() for row in rows[replica::replicas]], sum(row.labelled for row in rows))
 
 
 @dataclass(frozen=True)
@@ -59,8 +91,8 @@ class Dataset(ABC):
     @abstractmethod
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[Any, int, Cursor]]:
-        """Yield shuffled training sequences forever, each with its token count and the cursor after it."""
+    ) -> Iterator[tuple[Row, Cursor]]:
+        """Yield shuffled training sequences forever, each with the cursor after it."""
 
     def epochs(self, cursor: Cursor) -> float:
         return cursor.get("tokens", 0) / self.train_tokens
@@ -110,7 +142,14 @@ class BatchSource(ABC):
     def batches(
         self, tokenizer: Tokenizer, block_size: int, batch_size: int, seed: int, cursor: Cursor | None
     ) -> Iterator[tuple[Batch, Cursor]]:
-        """Yield training batches forever, starting at `cursor`, each with the cursor after it.
+        """The whole batch of each of `steps`."""
+        for rows, after in self.steps(tokenizer, block_size, batch_size, seed, cursor):
+            yield self.collate([row.read() for row in rows], block_size, tokenizer.end_id), after
+
+    def steps(
+        self, tokenizer: Tokenizer, block_size: int, batch_size: int, seed: int, cursor: Cursor | None
+    ) -> Iterator[tuple[list[Row], Cursor]]:
+        """Yield each step's rows forever, starting at `cursor`, with the cursor after them.
 
         Each sequence comes from the source that is furthest behind its weight, so the mix is right at every step.
         """
@@ -119,17 +158,17 @@ class BatchSource(ABC):
         tokens = [at.get("tokens", 0) for at in cursors]
         start = (cursor or {}).get("mixed_from", [0] * len(tokens))  # a branch mixes by the tokens since it began
         while True:
-            sequences = []
+            rows = []
             for _ in range(batch_size):
                 index = min(
                     range(len(tokens)),
                     key=lambda index: (tokens[index] - start[index] + block_size / 2) / self.weights[index],
                 )
-                sequence, length, after = next(iterators[index])
-                tokens[index] += length
+                row, after = next(iterators[index])
+                tokens[index] += row.tokens
                 cursors[index] = after | {"tokens": tokens[index]}
-                sequences.append(sequence)
-            yield self.collate(sequences, block_size, tokenizer.end_id), (cursor or {}) | {"sources": list(cursors)}
+                rows.append(row)
+            yield rows, (cursor or {}) | {"sources": list(cursors)}
 
     def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursors: list[Cursor]) -> list[Iterator]:
         """Each source's endless training sequences."""
@@ -234,25 +273,34 @@ def collate_text(sequences: list[np.ndarray], block_size: int, end_id: int, docu
     return Batch(inputs, targets, columns - np.maximum.accumulate(starts, axis=1))
 
 
-def prefetched(items: Iterator[T]) -> Iterator[T]:
-    """Read an endless iterator ahead in a background thread, so that loading overlaps with training."""
-    ready: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
-    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+class Prefetcher(Iterator[T]):
+    """Reads an endless iterator ahead in a background thread, so that loading overlaps with training."""
 
-    def read() -> None:
+    def __init__(self, items: Iterator[T], waits_on_close: bool = False) -> None:
+        self._waits_on_close = waits_on_close
+        self._ready: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+        self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._read, args=[items], daemon=True)
+
+    def __next__(self) -> T:
+        if self._thread.ident is None:
+            self._thread.start()
+            self._wanted.put(True)
+        self._wanted.put(True)
+        item = self._ready.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def close(self) -> None:
+        """End the thread, once it has read the item that it was asked for."""
+        self._wanted.put(False)
+        if self._waits_on_close and self._thread.is_alive():
+            self._thread.join()
+
+    def _read(self, items: Iterator[T]) -> None:
         try:
-            while wanted.get():
-                ready.put(next(items))
+            while self._wanted.get():
+                self._ready.put(next(items))
         except Exception as error:
-            ready.put(error)
-
-    threading.Thread(target=read, daemon=True).start()
-    wanted.put(True)
-    try:
-        while True:
-            wanted.put(True)
-            if isinstance(item := ready.get(), Exception):
-                raise item
-            yield item
-    finally:
-        wanted.put(False)
+            self._ready.put(error)

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -16,7 +17,7 @@ import numpy as np
 from argonne.console import warn
 from argonne.data.cache import digest_of, load_or_build
 from argonne.data.checksums import CHECK_WHOLE_BYTES, CheckedArray, damaged, write_checksums
-from argonne.data.loader import Cursor, Dataset, shuffled_epochs
+from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
 from argonne.data.options import Selection
 from argonne.data.tokenizer import HF_SETTINGS, Tokenizer
 from argonne.data.tokenizer.files import read_tokenizer
@@ -87,22 +88,23 @@ class IndexedStore(Generic[ManifestT]):
     def cached(cls: type[StoreT], cache: Path, key: list[Any], write: Callable[[Path], Any]) -> StoreT:
         """Open the cache's store for `key`. If there is none, `write` fills a folder and returns its manifest."""
         folder = cache / cls.subfolder / digest_of([FORMAT, *key])[:24]
-        partial = folder.with_name(f"{folder.name}.partial")
+        unfinished = folder.with_name(f"{folder.name}.partial")
 
         def build() -> None:
             if folder.exists():
                 warn(f"the store {folder} is damaged, and will be rebuilt")
-            partial.mkdir(exist_ok=True)
-            remove_temporaries(partial, names=".+")
+            unfinished.mkdir(exist_ok=True)
+            remove_temporaries(unfinished, names=".+")
             try:
-                write_versioned(partial / cls.manifest_name, manifest := write(partial))
+                manifest = write(unfinished)
+                write_versioned(unfinished / cls.manifest_name, manifest)
                 for name in manifest.arrays():
-                    write_checksums(partial / name)
-                remove(partial / PROGRESS)
-                publish(partial, folder)
+                    write_checksums(unfinished / name)
+                remove(unfinished / PROGRESS)
+                publish(unfinished, folder)
             finally:
-                if not (partial / PROGRESS).exists():
-                    remove(partial)
+                if not (unfinished / PROGRESS).exists():
+                    remove(unfinished)
 
         return load_or_build(folder, cls.verified, build)
 
@@ -314,16 +316,20 @@ class MemmapDataset(Dataset):
 
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[np.ndarray, int, Cursor]]:
+    ) -> Iterator[tuple[Row, Cursor]]:
         store, total = TokenStore(self.folder), self.train_tokens
         ids = _TrainTokens(store.ids(), self.val_and_excluded_spans()[1])
-        for epoch, index, after in shuffled_epochs(-(-total // block_size), seed, cursor):
-            shift = int(epoch * _GOLDEN % 1 * min(block_size, total))  # each epoch cuts the text in new places
-            start, length = index * block_size + shift, min(block_size, total - index * block_size)
+
+        def read(start: int, length: int) -> np.ndarray:
             sequence = ids.read(start - 1, length + 1)
             if not start:
                 sequence[0] = tokenizer.end_id
-            yield sequence, length, after
+            return sequence
+
+        for epoch, index, after in shuffled_epochs(-(-total // block_size), seed, cursor):
+            shift = int(epoch * _GOLDEN % 1 * min(block_size, total))  # each epoch cuts the text in new places
+            start, length = index * block_size + shift, min(block_size, total - index * block_size)
+            yield Row(partial(read, start, length), length, labelled=length), after
 
     def val_ids(self, tokenizer: Tokenizer, first: int | None) -> Iterator[np.ndarray]:
         """Yield the held-out tokens, or for --val-data the `first` ones."""

@@ -19,7 +19,7 @@ import numpy as np
 
 from argonne.console import log, warn
 from argonne.data.cache import digest_of, fingerprint_quickly
-from argonne.data.loader import Cursor, Dataset, Permutation, first_tokens
+from argonne.data.loader import Cursor, Dataset, Permutation, Row, first_tokens
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, ReadError, SkipCounter, as_file, describe_skips
 from argonne.data.readers.documents import Chunk, FileOffset, no_documents, read_chunks
@@ -78,7 +78,7 @@ class StreamingDataset(Dataset):
 
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor, held: HeldChunks | None = None
-    ) -> Iterator[tuple[np.ndarray, int, Cursor]]:
+    ) -> Iterator[tuple[Row, Cursor]]:
         """Chunks in `held` are skipped wherever they occur. Without it, only the stream's own hold-out is skipped."""
         window = from_dict(_Window, cursor["mark"]) if cursor else _Window(tokenizer.end_id)
         used = cursor.get("used", 0)
@@ -94,7 +94,8 @@ class StreamingDataset(Dataset):
                 for index in range(used, count):
                     start, into = order[index] * block_size, min(len(ids) - 1, (index + 1) * block_size)
                     sequence = ids[start : start + block_size + 1]
-                    yield sequence, len(sequence) - 1, {"mark": saved, "used": index + 1, "into": into}
+                    length = len(sequence) - 1
+                    yield Row(sequence.view, length, labelled=length), {"mark": saved, "used": index + 1, "into": into}
                 used = 0
 
     def epochs(self, cursor: Cursor) -> float:

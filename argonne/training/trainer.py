@@ -18,7 +18,7 @@ from argonne.checkpoint.format import LogEntry
 from argonne.checkpoint.load import Checkpoint, open_origin, read_checkpoint
 from argonne.console import format_count, throttled
 from argonne.data.chat.template import encode_chat_prompt
-from argonne.data.loader import Batch, BatchSource, Cursor, prefetched
+from argonne.data.loader import Batch, BatchSource, Cursor, ReplicaBatch
 from argonne.errors import RunFailed, UserError
 from argonne.inference.generate import generate
 from argonne.inference.sampling import Sampling
@@ -36,6 +36,7 @@ from argonne.records import from_dict
 from argonne.training.checkpointer import Checkpointer
 from argonne.training.divergence import MAX_ROLLBACKS, SKIPS_BEFORE_ROLLBACK, SPIKE_STEPS, LossScale
 from argonne.training.expert_load import ExpertLoad
+from argonne.training.feed import Feed
 from argonne.training.heartbeat import SupervisorPipe
 from argonne.training.job import Job, Progress
 from argonne.training.metrics import MetricsLogger, StepResult, own_metrics
@@ -65,6 +66,7 @@ class Trainer:
         self.job, self.mesh, self.control = job, mesh, mesh.control
         self.checkpointer, self.logger, self.pipe = checkpointer, logger, pipe
         self.data: BatchSource = job.data
+        self.feed = Feed(job.data, job.tokenizer, job.recipe, mesh)
         self.plugin = job.plugin.functions if job.plugin else Functions()
         self.tasks = [EncodedTask(task, job.tokenizer, job.config.block_size) for task in job.tasks]
         self._load(job.checkpoint)
@@ -94,13 +96,12 @@ class Trainer:
 
     def _train_until_diverged(self) -> Literal["finished", "stopped", "diverged"]:
         progress, checkpointer = self.progress, self.checkpointer
-        recipe, tokenizer = self.job.recipe, self.job.tokenizer
+        recipe = self.job.recipe
         self.warm_up()
         # The last command may have ended between this step's checkpoint and its evaluation or sample.
         evaluated, sampled = self.control.broadcast_object(self.logger.rewind(progress.step))
         stop = self._sync_flags().stop or self._evaluate_and_sample(evaluated, sampled)
-        loader = self.data.batches(tokenizer, recipe.block_size, recipe.batch_size, recipe.seed, progress.cursor)
-        batches = self._on_every_rank(prefetched(loader))
+        batches = self.feed.start(progress.cursor)
         self.pipe.beat(patient=True)  # the first step may compile
 
         while not stop and progress.step < recipe.steps:
@@ -113,6 +114,7 @@ class Trainer:
             self.logger.count_step(progress.step, result.loss, time.perf_counter() - started)
             self._log_step(result, flags)
             if self._has_diverged(result):
+                batches.close()
                 return "diverged"
             if flags.save or checkpointer.is_due(progress.step):
                 timelines = self.control.all_gather_object(self.engine.timeline.spans())
@@ -123,11 +125,12 @@ class Trainer:
         if stop and checkpointer.saved_step != progress.step:
             self.save()
         checkpointer.wait()
+        batches.close()
         if stop:
             self.logger.log_event(progress.step, "stop", stop)
         return "stopped" if stop else "finished"
 
-    def train_step(self, batch: Batch, next_cursor: Cursor) -> StepResult:
+    def train_step(self, batch: ReplicaBatch, next_cursor: Cursor) -> StepResult:
         progress, recipe, scaler = self.progress, self.job.recipe, self.progress.loss_scale
         step, loss_scale = progress.step + 1, scaler.value if scaler else 1.0
         seed = seed_for(recipe.seed, step, self.control.rank)
@@ -145,7 +148,7 @@ class Trainer:
         if scaler:
             scaler.update(overflowed=result.skipped)
         progress.step, progress.cursor = step, next_cursor
-        progress.tokens += batch.inputs.size
+        progress.tokens += recipe.batch_size * recipe.block_size
         progress.labelled_tokens += batch.labelled
         return result
 
@@ -251,6 +254,7 @@ class Trainer:
             if message := oom_message(error):
                 raise RunFailed(explain_oom(job, self.control.rank, message, building=True)) from error
             raise
+        self.control.barrier()  # a first send would time out while a slower stage is still loading
 
     def _log_step(self, result: StepResult, flags: SyncedFlags) -> None:
         due, on_step = self._is_due(self.job.intervals.log_every), self.plugin.on_step
@@ -370,7 +374,9 @@ class Trainer:
             raise
 
     def _validation_batches(self, size: int) -> Iterator[tuple[str, Batch]]:
-        return self._on_every_rank(self.data.validation(self.job.tokenizer, self.job.recipe.block_size, size))
+        """Every rank reads a token store for itself. A stream is tokenized by rank 0 alone."""
+        batches = self.data.validation(self.job.tokenizer, self.job.recipe.block_size, size)
+        return self.control.broadcast_items(batches) if self.data.streaming else batches
 
     def _score(self, batch: Batch) -> Score:
         return Score.of(self._retry_on_oom(lambda: self.engine.summed_loss(batch)), batch, self.job.tokenizer)
@@ -379,10 +385,6 @@ class Trainer:
         """A task's sequences are short, so a micro-batch takes as many as make up the tokens of training's."""
         tokens = self.job.plan.micro_batch_size * self.job.recipe.block_size
         return self.engine.token_logprobs(batch, max(tokens // batch.inputs.shape[1], 1))
-
-    def _on_every_rank(self, items: Iterator[T]) -> Iterator[T]:
-        """Every rank reads a token store for itself. A stream is tokenized by rank 0 alone, and broadcast."""
-        return self.control.broadcast_items(items) if self.data.streaming else items
 
     def _retry_on_oom(self, function: Callable[[], T]) -> T:
         """A single rank backs off in place. Otherwise the OOM ends the worker, and its supervisor backs off."""

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from argonne.data.loader import Permutation, prefetched
+from argonne.data.loader import Permutation, Prefetcher
 from argonne.errors import UserError
 
 
@@ -28,7 +28,7 @@ def test_prefetching_keeps_the_order_and_passes_an_error_on():
         yield from range(5)
         raise UserError("the disk is gone")
 
-    ahead = prefetched(items())
+    ahead = Prefetcher(items())
     assert [next(ahead) for _ in range(5)] == [0, 1, 2, 3, 4]
     with pytest.raises(UserError, match="the disk is gone"):
         next(ahead)

@@ -6,13 +6,13 @@ The field names of `ExampleManifest`, `Split` and `ChatDataset` are stored forma
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from argonne.data.chat.labels import Example
-from argonne.data.loader import Cursor, Dataset, shuffled_epochs
+from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
 from argonne.data.store import Arrays, IndexedStore, holdout_size
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -134,11 +134,10 @@ class ChatDataset(Dataset):
 
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[list[Example], int, Cursor]]:
+    ) -> Iterator[tuple[Row, Cursor]]:
         packed = PackedSequences(self.folder, self.training, block_size)
         for _, index, after in shuffled_epochs(len(packed), seed, cursor):
-            examples = packed[index]
-            yield examples, sum(len(example.ids) - 1 for example in examples), after
+            yield packed.row(index), after
 
 
 class PackedSequences:
@@ -147,12 +146,15 @@ class PackedSequences:
     def __init__(self, folder: str, split: Split, block_size: int, skipped_hashes: ArrayLike = ()) -> None:
         self._store = ExampleStore(folder)
         indices = self._store.indices(split)[~np.isin(self._store.hashes(split), skipped_hashes)]
-        lengths = self._store.memmap(TABLE)["length"][indices] - 1  # the last token is only a target
+        entries = self._store.memmap(TABLE)[indices]
+        lengths = entries["length"] - 1  # the last token is only a target
         if lengths.max(initial=0) > block_size:
             raise UserError(f"these conversations were prepared for a larger --block-size than {block_size}.")
         sequences = pack(lengths, block_size)
         self._indices = indices[np.argsort(sequences, kind="stable")]
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(sequences))])
+        self._tokens = np.bincount(sequences, lengths)
+        self._labels = np.bincount(sequences, entries["labels"])
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -160,6 +162,9 @@ class PackedSequences:
     def __getitem__(self, sequence: int) -> list[Example]:
         start, end = self._starts[sequence : sequence + 2]
         return [self._store.example(index) for index in self._indices[start:end]]
+
+    def row(self, sequence: int) -> Row:
+        return Row(partial(self.__getitem__, sequence), int(self._tokens[sequence]), int(self._labels[sequence]))
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -1,0 +1,42 @@
+"""Getting each step's rows to this rank, ahead of time and without the other replicas' rows."""
+
+from collections.abc import Iterator
+
+from argonne.data.loader import BatchSource, Cursor, Dealt, Prefetcher, ReplicaBatch, deal
+from argonne.data.tokenizer import Tokenizer
+from argonne.parallel.mesh import Mesh
+from argonne.training.recipe import Recipe
+
+
+class Feed:
+    """Every rank reads its own rows of a store. A stream is tokenized by rank 0 alone, which scatters the rows."""
+
+    def __init__(self, data: BatchSource, tokenizer: Tokenizer, recipe: Recipe, mesh: Mesh) -> None:
+        self._data = data
+        self._tokenizer = tokenizer
+        self._recipe = recipe
+        self._mesh = mesh
+        self._scatters = data.streaming and mesh.control.size > 1
+        self._control = mesh.control.for_another_thread() if self._scatters else mesh.control
+
+    def start(self, cursor: Cursor | None) -> Prefetcher[tuple[ReplicaBatch, Cursor]]:
+        """Every rank must take as many batches, and then close the result before it starts again or exits."""
+        return Prefetcher(self._batches(cursor), waits_on_close=self._scatters)
+
+    def _batches(self, cursor: Cursor | None) -> Iterator[tuple[ReplicaBatch, Cursor]]:
+        recipe = self._recipe
+        mesh = self._mesh
+        steps = self._data.steps(self._tokenizer, recipe.block_size, recipe.batch_size, recipe.seed, cursor)
+
+        def for_each_rank() -> Iterator[list[tuple[Dealt, Cursor]]]:
+            for rows, after in steps:
+                by_replica = [deal(rows, replica, mesh.dp) for replica in range(mesh.dp)]
+                yield [(by_replica[mesh.dp_rank_of(rank)], after) for rank in range(mesh.control.size)]
+
+        if self._scatters:
+            own = self._control.scatter_items(for_each_rank())
+        else:
+            own = ((deal(rows, mesh.dp_rank, mesh.dp), after) for rows, after in steps)
+        for dealt, after in own:
+            batch = self._data.collate(dealt.sequences, recipe.block_size, self._tokenizer.end_id)
+            yield ReplicaBatch(batch, recipe.batch_size, dealt.labelled), after
