@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from argonne.kernels.fused_linear import FusedLinear, run_or_defer
 
@@ -76,4 +76,34 @@ class Fp8Linear(FusedLinear):
             return super().forward(x)
         weights = self.fp8_weight, self.fp8_weight_t, self.fp8_scale
         y = _Fp8Matmul.apply(x.bfloat16().flatten(0, -2), *weights, self.main_grad).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias.bfloat16()
+
+
+class _GatheredFp8Matmul(torch.autograd.Function):
+    """Saves the bf16 weight, which FSDP frees and gathers again. An fp8 copy would stay until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x, x_scale = to_fp8(x, E4M3)
+        w, w_scale = to_fp8(weight, E4M3)
+        ctx.save_for_backward(x, x_scale, weight)
+        return torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=x.is_cuda)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, x_scale, weight = ctx.saved_tensors
+        dy, dy_scale = to_fp8(dy.contiguous(), E5M2)
+        w_t, w_scale = to_fp8(weight.T.contiguous(), E4M3)
+        dx = torch._scaled_mm(dy, w_t.T, dy_scale, w_scale, out_dtype=torch.bfloat16)
+        dweight = torch._scaled_mm(dy.T.contiguous(), x.T.contiguous().T, dy_scale, x_scale, out_dtype=torch.bfloat16)
+        return dx, dweight
+
+
+class GatheredFp8Linear(nn.Linear):
+    """An `Fp8Linear` for FSDP, which owns the weight and its gradient. The weight is quantized at each use."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.requires_grad:
+            return super().forward(x)
+        y = _GatheredFp8Matmul.apply(x.bfloat16().flatten(0, -2), self.weight.bfloat16()).unflatten(0, x.shape[:-1])
         return y if self.bias is None else y + self.bias.bfloat16()

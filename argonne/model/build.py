@@ -1,7 +1,7 @@
 """Building a model on the meta device, and then giving storage and values to all of it or to one module at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -147,12 +147,21 @@ class Materializer:
     dtype: torch.dtype = torch.float32
     frozen_dtype: torch.dtype = torch.float32  # of the matrices that don't train
 
-    def __call__(self, module: nn.Module) -> None:
+    def __call__(self, module: nn.Module, unfilled: Collection[Tensor] = frozenset()) -> None:
+        """The parameters in `unfilled` get storage alone."""
         wanted = {id(parameter) for parameter in module.parameters()}
         for name, parameter in self.model.named_parameters():
-            if id(parameter) in wanted:
-                # Swapping keeps the object, and with it the tie between the embedding and the head.
-                torch.utils.swap_tensors(parameter, nn.Parameter(self._value(name, parameter), parameter.requires_grad))
+            if id(parameter) not in wanted:
+                continue
+            dtype = self.dtype if parameter.requires_grad or parameter.ndim < 2 else self.frozen_dtype
+            if parameter in unfilled:
+                value = torch.empty(parameter.shape, dtype=dtype, device=self.device)
+            else:
+                copy = self.is_stored(name)  # it may be mapped from a file that a live run is about to prune or replace
+                value = self._value(name, parameter)
+                value = value.to(self.device, dtype, copy=copy, memory_format=torch.contiguous_format)
+            # Swapping keeps the object, and with it the tie between the embedding and the head.
+            torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
         wanted = {id(buffer) for buffer in module.buffers()}
         for name, buffer in self.model.named_buffers():
             if id(buffer) in wanted and name in self.weights:
@@ -162,21 +171,33 @@ class Materializer:
             if isinstance(layer, QuantizedLinear):
                 layer.quantize()
 
-    def _value(self, name: str, parameter: nn.Parameter) -> Tensor:
+    def stored_name(self, name: str) -> str:
         name = tied_names(self.model).get(name, name)
-        name = name if name in self.weights else stock_name(self.model, name)
+        return name if name in self.weights else stock_name(self.model, name)
+
+    def is_stored(self, name: str) -> bool:
+        return self.stored_name(name) in self.weights
+
+    def is_drawn(self, name: str, parameter: Tensor) -> bool:
+        return parameter.is_meta and not self.is_stored(name) and self.stored_name(name) not in ROWS.values()
+
+    def draw(self, name: str, shape: torch.Size) -> Tensor:
+        return initial_value(self.model.config, self.stored_name(name), shape, self.seed)
+
+    def _value(self, name: str, parameter: nn.Parameter) -> Tensor:
+        if self.is_drawn(name, parameter):
+            return self.draw(name, parameter.shape)
+        name = self.stored_name(name)
         if name in self.weights:
             value = self.weights[name].detach()
-            if value.shape != parameter.shape:
-                raise UserError(
-                    f"the stored {name} has shape {list(value.shape)}, but this model needs {list(parameter.shape)}."
-                )
-        elif matrix := next((matrix for matrix, rows in ROWS.items() if rows == name), None):
-            value = self.weights[matrix][self.model.get_buffer(name.replace(".rows", ".ids")).cpu()]
-        elif parameter.is_meta:
-            value = initial_value(self.model.config, name, parameter.shape, self.seed)
-        else:
-            value = parameter.detach()
-        dtype = self.dtype if parameter.requires_grad or parameter.ndim < 2 else self.frozen_dtype
-        # A stored tensor may be mapped from a file that a live run is about to prune or replace.
-        return value.to(self.device, dtype, copy=name in self.weights, memory_format=torch.contiguous_format)
+            require_shape(name, value, parameter.shape)
+            return value
+        for matrix, rows in ROWS.items():
+            if rows == name:
+                return self.weights[matrix][self.model.get_buffer(name.replace(".rows", ".ids")).cpu()]
+        return parameter.detach()
+
+
+def require_shape(name: str, stored: Tensor, shape: torch.Size) -> None:
+    if stored.shape != shape:
+        raise UserError(f"the stored {name} has shape {list(stored.shape)}, but this model needs {list(shape)}.")

@@ -48,6 +48,8 @@ class Boundaries:
             received = trials[-1].shapes if trials else []
             own = _try_stage(self._stages[index], received, ids, positions) if index in self._stages else None
             trials.append(next(filter(None, self._mesh.control.all_gather_object(own))))
+        for stage in self._stages.values():  # only now, since a V's last stage reads what its first has gathered
+            stage.reshard_all()
         last_reader = max((index for index, trial in enumerate(trials) if trial.reads_embeddings), default=0)
         return [trial.shapes if index < last_reader else trial.shapes[:1] for index, trial in enumerate(trials[:-1])]
 
@@ -83,7 +85,6 @@ def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | 
     finally:
         del stage.pack, stage.unpack
         stage.train(training)
-        stage.reshard_all()
     return _Trial(sent, bool(reads))
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.data.loader import IGNORE, Batch, ReplicaBatch
 from argonne.kernels.fp8 import Fp8Linear
 from argonne.kernels.fused_linear import FusedLinear, Task, run_or_defer
 from argonne.model import losses
@@ -21,11 +21,12 @@ from argonne.model.edit import training_only_names
 from argonne.model.gpt import GPT, KVCache
 from argonne.parallel.boundaries import Boundaries, keeping_buffers
 from argonne.parallel.devices import Timeline, compute_dtype, manual_seed, oom_message, release_memory, to_device
+from argonne.parallel.fsdp import all_reduce_across_groups
 from argonne.parallel.gradients import Gradients
 from argonne.parallel.graphs import GraphedStage
 from argonne.parallel.mesh import Mesh, all_reduce, rank_in, size_of
 from argonne.parallel.parallelize import apply_activation_checkpointing, parallelize
-from argonne.parallel.sharding import to_local
+from argonne.parallel.sharding import is_in_copy, to_local
 from argonne.planner.plan import Plan
 from argonne.planner.simulator import max_in_flight
 
@@ -49,7 +50,7 @@ class Engine:
         """
         self.config, self.plan, self.mesh = model.config, plan, mesh
         self.timeline = Timeline(mesh.device)
-        dtype, tied = compute_dtype(plan.precision), model.config.tie_embeddings
+        dtype = compute_dtype(plan.precision)
         frozen_dtype = torch.float32 if plan.fsdp else dtype
         self.stages = parallelize(
             model, plan, mesh, Materializer(model, weights, seed, mesh.device, frozen_dtype=frozen_dtype)
@@ -61,26 +62,30 @@ class Engine:
         }
         self.placements = {name: place for stage in self.stages.values() for name, place in stage.placements.items()}
         unsplit = {name for name, parameter in self.parameters.items() if is_unsplit(name, parameter)}
-        self.gradients = Gradients(self.parameters, self.placements, mesh, tied, unsplit)
+        tied_group = mesh.embedding_group(plan) if model.config.tie_embeddings else None
+        self.gradients = Gradients(self.parameters, self.placements, mesh, tied_group, unsplit)
         self._prepare_linears(dtype, has_plugin)
         self._overlaps = plan.ranks_per_stage > 1 and not plan.fsdp
         self._loss_scale = torch.ones((), device=mesh.device)  # a tensor, since a graph would freeze a number
-        for stage in self.stages.values():
+        for index, stage in self.stages.items():
             stage.loss_scale, stage.z_loss = self._loss_scale, z_loss
             for layer, block in stage.blocks.named_children() if self._overlaps else ():
-                block.register_forward_pre_hook(
-                    partial(_watch_backward, partial(self.gradients.on_block_done, int(layer)))
-                )
+                on_done = partial(self._on_block_done, index, int(layer))
+                block.register_forward_pre_hook(partial(_watch_backward, on_done))
         self._schedule: Callable[..., list[Tensor]] | None = None
         self._graph_error: str | None = None
         losses.totals.clear()
 
-    def forward_backward(self, batch: Batch, loss_scale: float = 1.0, seed: int = 0) -> tuple[float, float]:
+    def forward_backward(
+        self, batch: Batch | ReplicaBatch, loss_scale: float = 1.0, seed: int = 0
+    ) -> tuple[float, float]:
         """Leave the gradients of `loss_scale` times the mean loss in `gradients`. Returns the loss and their norm.
 
         `seed` is for dropout.
         """
         plan = self.plan
+        if isinstance(batch, Batch):
+            batch = self._own_rows(batch)
         chunks = list(self._shard_batch(batch, plan.micro_batches * plan.micro_batch_size))
         ids, _, *positions = (tensor[: plan.micro_batch_size] for tensor in chunks[0])
         self._boundaries.prepare(ids, *positions)
@@ -93,7 +98,9 @@ class Engine:
         self._scale = loss_scale
         self._loss_scale.fill_(loss_scale / max(batch.labelled, 1))
         loss = torch.zeros((), device=self.mesh.device)
-        for tensors in chunks:
+        for run, tensors in enumerate(chunks, 1):
+            if plan.fsdp:
+                all_reduce_across_groups(self.stages.values(), enabled=run == len(chunks))
             for micro_batch_loss in self._schedule(*tensors):
                 loss += micro_batch_loss.detach()
         totals = all_reduce(torch.stack([loss, self.gradients.finish()]), self.mesh.world_group)
@@ -132,13 +139,13 @@ class Engine:
             name + self.placements[name].suffix: to_local(tensor).contiguous()
             for name, tensor in self.tensors.items()
             if name not in self.parameters and name != copy and name not in unsaved
-            if rank_in(self.placements[name].replicas) == 0 or hasattr(tensor, "to_local")
+            if (is_in_copy(tensor, 0) if hasattr(tensor, "to_local") else rank_in(self.placements[name].replicas) == 0)
         }
 
     def summed_loss(self, batch: Batch) -> float:
         loss = torch.zeros((), device=self.mesh.device, dtype=torch.float64)
         with self._inference():
-            for tensors in self._shard_batch(batch, self.plan.micro_batch_size):
+            for tensors in self._shard_batch(self._own_rows(batch), self.plan.micro_batch_size):
                 if (micro_batch_loss := self._pipeline_forward(*tensors)) is not None:
                     loss += micro_batch_loss
         return all_reduce(loss, self.mesh.world_group).item()
@@ -152,7 +159,7 @@ class Engine:
             -(-count // (size * dp)), size, dp, shards, -(-time // shards), 2, device=self.mesh.device
         )
         with self._inference():
-            for index, tensors in enumerate(self._shard_batch(batch, size)):
+            for index, tensors in enumerate(self._shard_batch(self._own_rows(batch), size)):
                 if (result := self._pipeline_forward(*tensors, per_token=True)) is not None:
                     results[index, :, self.mesh.dp_rank, own] = result
         return all_reduce(results, self.mesh.world_group).flatten(3, 4).flatten(0, 2)[:count, :time].cpu().numpy()
@@ -164,7 +171,8 @@ class Engine:
         if logits is None:
             logits = torch.empty(len(ids), self.config.vocab_size, device=self.mesh.device)
         if self.mesh.world_group is not None:
-            dist.broadcast(logits, self.plan.workers - 1, self.mesh.world_group)
+            with_head = self.plan.rank_of_stage(-1) * self.plan.ranks_per_stage
+            dist.broadcast(logits, with_head, self.mesh.world_group)
         return logits
 
     def set_plan(self, plan: Plan) -> None:
@@ -201,24 +209,36 @@ class Engine:
         self._own_casts: Any = [list(tensors) for tensors in zip(*own, strict=True)]
         self._fp8_linears = [linear for linear in linears.values() if isinstance(linear, Fp8Linear)]
 
+    def _on_block_done(self, index: int, layer: int) -> None:
+        """At the tip of a V, both halves of a block may be on this rank. It is done when its attention is."""
+        before = self.stages.get(index - 1)
+        if before is None or not hasattr(before.blocks, str(layer)):
+            self.gradients.on_block_done(layer)
+
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         return (pair for stage in self.stages.values() for pair in stage.named_modules())
 
-    def _shard_batch(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, ...]]:
+    def _own_rows(self, batch: Batch) -> ReplicaBatch:
+        return batch.for_replica(self.mesh.dp_rank, self.mesh.dp)
+
+    def _shard_batch(self, batch: ReplicaBatch, size: int) -> Iterator[tuple[Tensor, ...]]:
         """This rank's inputs, targets and positions, `size` sequences at a time, padded with unlabelled tokens.
 
         The positions stay whole where the ranks split a sequence, since attention's mask is made from them.
         """
-        mesh, shards = self.mesh, size_of(self.mesh.sequence_group)
-        missing = (0, -len(batch.inputs) % (size * mesh.dp)), (0, -batch.inputs.shape[1] % shards)
+        mesh = self.mesh
+        rows = batch.rows
+        shards = size_of(mesh.sequence_group)
+        runs = -(-batch.batch_size // (size * mesh.dp))  # the same on every replica
+        missing = (0, runs * size - len(rows.inputs)), (0, -rows.inputs.shape[1] % shards)
 
         def own(array: np.ndarray, padding: int, whole: bool = False) -> Tensor:
-            rows = np.pad(array.astype(np.int64), missing, constant_values=padding)[mesh.dp_rank :: mesh.dp]
-            chunk = rows if whole else np.hsplit(rows, shards)[rank_in(mesh.sequence_group)]
-            return to_device(chunk.copy(), mesh.device)
+            padded = np.pad(array, missing, constant_values=padding)
+            chunk = padded if whole else np.hsplit(padded, shards)[rank_in(mesh.sequence_group)]
+            return to_device(np.ascontiguousarray(chunk, np.int64), mesh.device)
 
-        tensors = [own(batch.inputs, 0), own(batch.targets, IGNORE)]
-        tensors += [] if batch.positions is None else [own(batch.positions, 0, whole=True)]
+        tensors = [own(rows.inputs, 0), own(rows.targets, IGNORE)]
+        tensors += [] if rows.positions is None else [own(rows.positions, 0, whole=True)]
         return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
     def _build_schedule(self, ids: Tensor, *labels: Tensor) -> Callable[..., list[Tensor]]:
@@ -243,26 +263,29 @@ class Engine:
         examples = x, ids[:size], targets[:size], None if positions is None else positions[:size]
         self.gradients.zero(micro_batches=0)
         slots = max_in_flight(plan.schedule, plan.pp, index, plan.micro_batches)
-        on_block_done = self.gradients.on_block_done if self._overlaps else None
-        splits_wgrads = plan.schedule == "zero-bubble"
+        on_block_done = partial(self._on_block_done, index) if self._overlaps else None
         with keeping_buffers(stage):
-            return GraphedStage(stage, examples, self.gradients.flat, slots, splits_wgrads, on_block_done)
+            return GraphedStage(stage, examples, self.gradients.flat, slots, plan.splits_backward, on_block_done)
 
     def _pipeline_forward(
         self, ids: Tensor, targets: Tensor | None, positions: Tensor | None = None, **keywords: KVCache | bool
     ) -> Tensor | None:
         """A forward pass by plain sends, which take any shape. Only the last stage's rank gets the result."""
         self._boundaries.prepare(ids, positions)
+        x = ids
         for index, stage in self.stages.items():
-            x = ids
-            if stage.received:
+            if stage.received and index - 1 not in self.stages:
                 x = stage.new_message(stage.received, self.mesh.device)
-                dist.recv(x, self.mesh.rank_of_stage(index - 1), self.mesh.pp_group)
+                dist.recv(x, self._rank_of_stage(index - 1), self.mesh.pp_group)
             x = stage(x, ids, targets, positions, **keywords)
             if stage.head is not None:
                 return x
-            dist.send(x, self.mesh.rank_of_stage(index + 1), self.mesh.pp_group)
+            if index + 1 not in self.stages:
+                dist.send(x, self._rank_of_stage(index + 1), self.mesh.pp_group)
         return None
+
+    def _rank_of_stage(self, index: int) -> int:
+        return self.mesh.global_rank(self.plan.rank_of_stage(index))
 
     @contextmanager
     def _inference(self, generating: bool = False) -> Iterator[None]:

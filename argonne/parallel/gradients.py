@@ -8,7 +8,6 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -17,31 +16,10 @@ from torch import Tensor, nn
 
 from argonne.model.tuning import TIED
 from argonne.parallel.mesh import Group, Mesh, all_reduce, rank_in, size_of
-from argonne.parallel.sharding import Placement, local_shard, to_local
+from argonne.parallel.sharding import Placement, Shard, is_in_copy
 
 _BUCKET_ELEMENTS = 2**23
 _ALIGNMENT = 16  # elements, for the kernels
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Some rows of this rank's parameter. Under FSDP they are all the rows that it holds."""
-
-    parameter: nn.Parameter
-    placement: Placement = field(default_factory=Placement)
-    rows: slice | EllipsisType = ...
-
-    @property
-    def weight(self) -> Tensor:
-        return to_local(self.parameter)[self.rows]
-
-    @property
-    def grad(self) -> Tensor:
-        return to_local(self.parameter.grad)[self.rows]
-
-    def of(self, full: Tensor) -> Tensor:
-        """The same rows of a tensor of the shape that the parameter has in one process."""
-        return local_shard(self.placement.of(full), self.parameter)[self.rows]
 
 
 @dataclass
@@ -62,10 +40,14 @@ class Gradients:
         parameters: dict[str, nn.Parameter],
         placements: Mapping[str, Placement],
         mesh: Mesh,
-        tied: bool,
+        tied_group: Group,
         unsplit: Collection[str],
     ) -> None:
-        """`unsplit` names the parameters that the optimizer needs whole on one rank."""
+        """`unsplit` names the parameters that the optimizer needs whole on one rank.
+
+        `tied_group` is the ranks that each have a copy of a tied embedding.
+        """
+        self._tied_group = tied_group
         self._mesh, self._buckets = mesh, list[_Bucket]()
         held = {name: Shard(parameter, placements[name]) for name, parameter in parameters.items()}
         self._fsdp_shards = {name: shard for name, shard in held.items() if hasattr(shard.parameter, "to_local")}
@@ -74,9 +56,13 @@ class Gradients:
         self._fill_buckets(plain, unsplit)
         own = (bucket for bucket in self._buckets if bucket.owner == rank_in(bucket.replicas))
         self.shards = self._fsdp_shards | {name: shard for bucket in own for name, shard in bucket.shards.items()}
-        # The first and the last stage both update a tied embedding. The first counts it in the norm, and saves it.
-        self._tied_across_stages = [name for name in TIED.values() if tied and mesh.pp > 1 and name in self.shards]
-        copies = self._tied_across_stages if mesh.pp_rank > 0 else []
+        self._tied_across_stages = [name for name in TIED.values() if tied_group and name in self.shards]
+        # Where several ranks update the same values, one counts them in the norm and saves them. HSDP's groups take
+        # turns, and a tied embedding is the first stage's.
+        fsdp_shards = enumerate(self._fsdp_shards.items())
+        copies = {name for index, (name, shard) in fsdp_shards if not is_in_copy(shard.parameter, index)}
+        if mesh.pp_rank > 0:
+            copies.update(self._tied_across_stages)
         self.owned = [name for name in self.shards if name not in copies]
         self.zero(micro_batches=0)
 
@@ -124,7 +110,7 @@ class Gradients:
         for reduction in self._reductions:
             reduction.wait()
         for name in self._tied_across_stages:
-            all_reduce(self.shards[name].grad, self._mesh.embedding_group)
+            all_reduce(self.shards[name].grad, self._tied_group)
         if not self.owned:
             return torch.zeros((), device=self._mesh.device)
         if self._mesh.control.size == 1:  # one kernel, and no Python for each parameter

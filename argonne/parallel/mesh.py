@@ -1,6 +1,5 @@
 """A rank's place in the layout, and the process groups that carry tensors."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +28,6 @@ class Mesh:
         self.world_group = self._group(ranks, 0, 1, 2, 3)
         self.pp_group = self._group(ranks, 0)
         self.stage_group = self._group(ranks, 1, 2, 3)
-        self.embedding_group = self._group(ranks[[0, -1]], 0) if plan.pp > 1 else None
         self.cp_group, self.tp_group = self._group(ranks, 2), self._group(ranks, 3)
         self.replica_group = self._group(ranks, 1, 2)  # they hold the same shard of a tensor-parallel matrix
         self.sequence_group = self._group(ranks, 2, 3)  # they split each sequence, in the order of their ranks
@@ -37,6 +35,33 @@ class Mesh:
         self.expert_replicas = self._group(ranks.view(plan.pp, -1, plan.ep), 1)
         self.tp_mesh = self._device_mesh()["tp"] if plan.tp > 1 else None
         self.generating = False  # then tokens come one at a time, so every rank holds whole sequences
+        # These follow from more than the degrees. They are made now, while no tensor has taken the memory.
+        self.embedding_group(plan)
+        self.copy_group(plan)
+        for stride in (plan.tp, plan.ep):
+            self.fsdp_mesh(plan, stride)
+
+    def embedding_group(self, plan: Plan) -> Group:
+        """The ranks that have this pipeline's embedding and its head, if those are two."""
+        head_rank = plan.rank_of_stage(-1)
+        return self._group(self._ranks[[0, head_rank]], 0) if head_rank else None
+
+    def copy_group(self, plan: Plan) -> Group:
+        """The ranks that hold one copy of a stage's split matrices between them."""
+        return self._group(self._ranks.view(-1, plan.fsdp_shards * plan.tp), 1)
+
+    def fsdp_mesh(self, plan: Plan, stride: int) -> DeviceMesh | None:
+        """For weights that `stride` consecutive ranks have split already. Under HSDP it is [copies, shards]."""
+        shards = plan.fsdp_shards * plan.tp // stride
+        if not plan.fsdp or shards == 1:
+            return None
+        ranks = self._ranks.view(plan.pp, -1, shards, stride)
+        within: Any = self._group(ranks, 2)
+        across = self._group(ranks, 1)
+        if across is None:
+            return DeviceMesh.from_group(within, self.device.type)
+        own = ranks[self.pp_rank, :, :, self.control.rank % stride].contiguous()
+        return DeviceMesh.from_group([across, within], self.device.type, own, mesh_dim_names=("copies", "shards"))
 
     def _group(self, ranks: Tensor, *dims: int) -> Group:
         """Make the groups that run along `dims` of `ranks`, as every rank must, and return the one that this is in."""
@@ -57,9 +82,13 @@ class Mesh:
         groups: Any = [self._group(self._ranks, dim) for dim in axes.values()]
         return DeviceMesh.from_group(groups, self.device.type, self._ranks.squeeze(), mesh_dim_names=tuple(axes))
 
-    def rank_of_stage(self, stage: int) -> int:
-        """The global rank that runs a stage in this rank's pipeline."""
-        return int(self._ranks[stage % self.pp, self.dp_rank, self.cp_rank, self.tp_rank])
+    def dp_rank_of(self, rank: int) -> int:
+        return rank // (self.cp * self.tp) % self.dp
+
+    def global_rank(self, pp_rank: int) -> int:
+        """The rank that has this place in this rank's pipeline."""
+        stage_size = self.dp * self.cp * self.tp
+        return self.control.rank + (pp_rank - self.pp_rank) * stage_size
 
 
 def rank_in(group: Group) -> int:
@@ -68,22 +97,6 @@ def rank_in(group: Group) -> int:
 
 def size_of(group: Group) -> int:
     return 1 if group is None else group.size()
-
-
-def map_over(group: Group, function: Callable[[Tensor], Tensor], matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`function(matrices)`, in `dtype`, for a stack that the whole group holds. Each computes and broadcasts a chunk.
-
-    An all-gather would pad a short stack to one matrix for each rank.
-    """
-    if group is None:
-        return function(matrices)
-    results = torch.empty_like(matrices, dtype=dtype)
-    chunks = results.chunk(group.size())
-    if group.rank() < len(chunks):
-        chunks[group.rank()].copy_(function(matrices.chunk(group.size())[group.rank()]))
-    for owner, chunk in enumerate(chunks):
-        dist.broadcast(chunk, group=group, group_src=owner)
-    return results
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:

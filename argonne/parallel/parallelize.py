@@ -9,51 +9,46 @@ import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from argonne.kernels import is_hooked, is_ours, is_stock, norms
 from argonne.kernels.attention import cpu_attention, gpu_attention
 from argonne.kernels.cross_entropy import can_fuse, softmax_for_compiler, softmax_with_gradient
 from argonne.kernels.experts import FusedGroupedLinear, FusedMoE, has_plain_gathers
-from argonne.kernels.fp8 import ALIGNMENT, Fp8Linear
+from argonne.kernels.fp8 import ALIGNMENT, Fp8Linear, GatheredFp8Linear
 from argonne.kernels.fused_linear import FusedLinear
-from argonne.model.build import stored_tensors
+from argonne.model.build import Materializer, stored_tensors
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
 from argonne.parallel.context_parallel import apply_cp, join_smears
 from argonne.parallel.devices import compute_dtype, oom_message, tune_allocator
 from argonne.parallel.expert_parallel import ExpertParallel, apply_ep
+from argonne.parallel.loading import load_stages
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.sharding import Placement, Placements, keep_own_shards
+from argonne.parallel.sharding import Placement, Placements
 from argonne.parallel.stage import HalfBlock, Stage, split
 from argonne.planner.plan import Plan
 
 _GRAPHS = 16  # of sublayers: each kind of them, at two micro-batch sizes. Past its limit, torch runs eagerly
 
 
-def parallelize(model: GPT, plan: Plan, mesh: Mesh, materialize: Callable[[nn.Module], None]) -> dict[int, Stage]:
+def parallelize(model: GPT, plan: Plan, mesh: Mesh, materializer: Materializer) -> dict[int, Stage]:
     """Returns this rank's stages of a model on the meta device, by their index in the pipeline."""
     all_stages = split(model, plan.cuts, compute_dtype(plan.precision))
-    own_indices = range(mesh.pp_rank, len(all_stages), plan.pp)
-    stages = {index: all_stages[index] for index in own_indices}
+    stages = {index: all_stages[index] for index in plan.stages_of(mesh.pp_rank)}
+    placements: Placements = {}
     splits_vocabulary = plan.tp > 1 and _has_stock_vocabulary(model)
     for stage in stages.values():
         apply_kernels(stage, plan)
         if plan.precision == "fp8":
             apply_fp8(stage, plan)
-        placements = apply_axes(stage, mesh, splits_vocabulary)
+        placements |= apply_axes(stage, mesh, splits_vocabulary)
         if plan.compile:
             apply_compile(stage, plan)
         if plan.activation_checkpointing:
             apply_activation_checkpointing(stage, plan)
-        for unit in (*stage.sublayers(), stage):  # each is sharded once it has storage, so no rank holds a whole stage
-            module = nn.ModuleList(filter(None, (stage.embedding, stage.head))) if unit is stage else unit
-            materialize(module)
-            keep_own_shards(module, placements)
-            if plan.fsdp:
-                apply_fsdp(unit, plan, mesh, placements)
+    load_stages(stages, plan, mesh, placements, materializer)
     return stages
 
 
@@ -95,14 +90,13 @@ def _only_kernels_read_masks(stage: Stage, attend: Callable[..., Tensor]) -> boo
 
 def apply_fp8(stage: Stage, plan: Plan) -> None:
     """The blocks' trainable linear layers, where their sizes allow. The head and the routers stay in bf16."""
+    stock = set(_stock_modules(stage))
     for name, layer in stage.blocks.named_modules():
-        if (
-            type(layer) is FusedLinear
-            and not name.endswith(".router")
-            and layer.weight.requires_grad
-            and not any(n % (ALIGNMENT * plan.tp) for n in layer.weight.shape)
-        ):
-            layer.__class__ = Fp8Linear
+        is_linear = type(layer) is FusedLinear or (type(layer) is nn.Linear and layer in stock)
+        if not is_linear or name.endswith(".router") or not layer.weight.requires_grad:
+            continue
+        if all(size % (ALIGNMENT * plan.tp) == 0 for size in layer.weight.shape):
+            layer.__class__ = GatheredFp8Linear if plan.fsdp else Fp8Linear
 
 
 def apply_axes(stage: Stage, mesh: Mesh, splits_vocabulary: bool) -> Placements:
@@ -158,7 +152,7 @@ def apply_compile(stage: Stage, plan: Plan) -> None:
     """One graph serves every attention, and one every MLP. A sublayer's own hooks, and FSDP's, stay outside it."""
     options = {}
     torch._dynamo.config.recompile_limit = max(_GRAPHS, torch._dynamo.config.recompile_limit)
-    if plan.schedule == "zero-bubble":  # Inductor would write over the tensors that a deferred weight gradient reads
+    if plan.splits_backward:  # Inductor would write over the tensors that a deferred weight gradient reads
         options = {"allow_buffer_reuse": False, "inplace_buffers": False}
         torch._functorch.config.donated_buffer = False
     sublayer_graph, softmax_graph = (
@@ -181,25 +175,6 @@ def apply_activation_checkpointing(stage: Stage, plan: Plan) -> None:
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": not plan.cuda_graphs}
     for sublayer in stage.sublayers():
         _use_in_training(sublayer, partial(checkpoint, sublayer.forward, context_fn=recomputation_contexts, **options))
-
-
-def apply_fsdp(module: nn.Module, plan: Plan, mesh: Mesh, placements: Placements) -> None:
-    """Shard the module's matrices over their replicas. A parameter that has other replicas is left to ZeRO-1."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    group = mesh.expert_replicas if isinstance(module, MoE) else mesh.replica_group
-    if group is None:
-        return
-    plain = (parameter for parameter in module.parameters() if not hasattr(parameter, "to_local"))
-    sharded = fully_shard(
-        module,
-        mesh=DeviceMesh.from_group(group, mesh.device.type),
-        mp_policy=MixedPrecisionPolicy(compute_dtype(plan.precision), torch.float32, cast_forward_inputs=False),
-        reshard_after_forward=plan.pp == 1,  # else a pipeline would all-gather again for every micro-batch
-        ignored_params={parameter for parameter in plain if placements[parameter].replicas is not group},
-    )
-    sharded.set_gradient_divide_factor(1)  # the loss is already a mean over the whole batch
-    sharded.set_force_sum_reduction_for_comms(True)
 
 
 def _forward(module: nn.Module, *arguments: Any) -> Tensor:

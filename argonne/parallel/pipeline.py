@@ -12,13 +12,14 @@ from argonne.kernels.fused_linear import Task, deferred_wgrads
 from argonne.parallel.devices import Timeline
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.stage import Stage
-from argonne.planner.plan import Plan
+from argonne.planner.plan import Plan, is_zero_bubble
 
 _SCHEDULES: dict[str, Any] = {
     "gpipe": pipelining.ScheduleGPipe,
     "1f1b": pipelining.Schedule1F1B,
     "interleaved": pipelining.ScheduleInterleaved1F1B,
     "zero-bubble": pipelining.ScheduleInterleavedZeroBubble,
+    "zero-bubble-v": pipelining.ScheduleZBVZeroBubble,
 }
 
 
@@ -72,7 +73,8 @@ def build_schedule(
 
     `modules` are what it calls: the stages themselves, or their CUDA graphs.
     """
-    stage_class, wrapped = _ZeroBubbleStage if plan.schedule == "zero-bubble" else _TimedStage, []
+    stage_class = _ZeroBubbleStage if is_zero_bubble(plan.schedule) else _TimedStage
+    wrapped = []
     for index, stage in stages.items():
         # Given the shapes, torch makes no trial run to infer them.
         ids = torch.empty(plan.micro_batch_size, block_size, dtype=torch.long, device="meta")

@@ -1,7 +1,8 @@
 """A parameter's shards, under tensor or expert parallelism and under FSDP, and making a module communicate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -42,6 +43,27 @@ class Placement:
 Placements = dict[Tensor, Placement]  # by parameter
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Some rows of this rank's parameter. Under FSDP they are all the rows that it holds."""
+
+    parameter: nn.Parameter
+    placement: Placement = field(default_factory=Placement)
+    rows: slice | EllipsisType = ...
+
+    @property
+    def weight(self) -> Tensor:
+        return to_local(self.parameter)[self.rows]
+
+    @property
+    def grad(self) -> Tensor:
+        return to_local(self.parameter.grad)[self.rows]
+
+    def of(self, full: Tensor) -> Tensor:
+        """The same rows of a tensor of the shape that the parameter has in one process."""
+        return local_shard(self.placement.of(full), self.parameter)[self.rows]
+
+
 def keep_own_shards(module: nn.Module, placements: Placements) -> None:
     for parameter in module.parameters():
         if (placement := placements[parameter]).shards:
@@ -58,8 +80,20 @@ def local_shard(full: Tensor, parameter: Any) -> Tensor:
     """This rank's shard of a full tensor, were it sharded as `parameter` is."""
     if not hasattr(parameter, "to_local"):
         return full
-    rows, rank = -(-len(full) // parameter.device_mesh.size()), parameter.device_mesh.get_local_rank()
+    mesh = parameter.device_mesh
+    return rows_of(full, mesh.get_coordinate()[-1], mesh.shape[-1])
+
+
+def rows_of(full: Tensor, rank: int, ranks: int) -> Tensor:
+    """The rows that FSDP gives one of so many ranks. The last ones may get fewer, or none."""
+    rows = -(-len(full) // ranks)
     return full[rank * rows : (rank + 1) * rows]
+
+
+def is_in_copy(tensor: Any, index: int) -> bool:
+    """Whether this rank's shard of a DTensor belongs to that one of HSDP's copies, counting round and round."""
+    mesh = tensor.device_mesh
+    return mesh.ndim == 1 or mesh.get_coordinate()[0] == index % mesh.shape[0]
 
 
 def from_full(full: Tensor, parameter: Any) -> Tensor:
@@ -70,14 +104,6 @@ def from_full(full: Tensor, parameter: Any) -> Tensor:
 
     placements = parameter.placements if full.shape == parameter.shape else None
     return distribute_tensor(full, parameter.device_mesh, placements, src_data_rank=None)
-
-
-def full_tensor(shard: Tensor, parameter: Any) -> Tensor:
-    """The inverse of `local_shard`. It is an all-gather, so every replica must call it."""
-    if not hasattr(parameter, "to_local"):
-        return shard
-    layout = {"shape": parameter.shape, "stride": parameter.stride()}
-    return type(parameter).from_local(shard, parameter.device_mesh, parameter.placements, **layout).full_tensor()
 
 
 def mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:

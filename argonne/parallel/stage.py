@@ -48,6 +48,7 @@ class Stage(GPT):
 
     mesh: Mesh | None = None
     placements: dict[str, Placement]  # of each stored tensor
+    all_reduces = True  # whether HSDP's groups sum their gradients in this run of the schedule
 
     def __init__(self, model: GPT, parts: range, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)

@@ -38,27 +38,28 @@ def exchanges_of(work: Workload, part: Part, mode: Mode) -> Exchanges:
     own = shard.part
     muon_elements = own.trained_matrices if uses_muon(work, part) and not part.experts else 0
     update_itemsize = 2 if mode.precision in ("bf16", "fp8") else 4
-    if mode.fsdp_shards:
+
+    def muon(pieces: float, holders: int) -> Collective:
+        """A rank's pieces of split matrices go to their owners in fp32, and those of the updates come back."""
+        rounds = 4 * pieces / MUON_ROUND_BYTES
+        return Collective("all_to_all", (4 + update_itemsize) * pieces, holders, calls=2 * rounds)
+
+    if mode.fsdp_shards and shard.shards > 1:
         gather = [Collective("all_gather", mode.itemsize * own.parameters, shard.shards, shard.stride)]
         reshards = mode.pp == 1 and part.kind in ("attention", "mlp")
         scatter = [Collective("reduce_scatter", 4 * own.trained, shard.shards, shard.stride)]
         groups = shard.replicas // shard.shards
         across = Collective("all_reduce", 4 * own.trained / shard.shards, groups, shard.shards * shard.stride)
-        pieces = muon_elements / shard.shards  # they go to their owners in fp32, and the updates come back
-        rounds = 4 * pieces / MUON_ROUND_BYTES
-        muon = Collective("all_to_all", (4 + update_itemsize) * pieces, shard.shards * mode.tp, calls=2 * rounds)
-        return Exchanges(gather, gather if reshards else [], scatter if own.trained else [], [across], [muon])
+        update = [muon(muon_elements / shard.shards, shard.shards * mode.tp)]
+        return Exchanges(gather, gather if reshards else [], scatter if own.trained else [], [across], update)
 
     buckets = 4 * own.trained / _BUCKET_BYTES
     reduce = Collective("reduce", 4 * own.trained, shard.replicas, shard.stride, buckets)
-    cast = 0 if part.kind == "head" and work.config.tie_embeddings else own.trained_matrices
+    is_tied_head = part.kind == "head" and work.config.tie_embeddings
+    cast = 0 if is_tied_head or mode.fsdp_shards else own.trained_matrices  # only `FusedLinear` keeps a cast
     weights = mode.itemsize * cast + 4 * (own.trained - cast)
-    update = [Collective("broadcast", weights, shard.replicas, shard.stride, buckets)]
-    if muon_elements:  # the ranks that split a matrix gather it, and one of them broadcasts its update
-        whole = muon_elements * mode.tp / shard.replicas
-        update.append(Collective("all_gather", 4 * whole, mode.tp, calls=0))
-        update.append(Collective("broadcast", update_itemsize * whole, mode.tp, calls=0))
-    return Exchanges([], [], [], [reduce], update)
+    broadcast = Collective("broadcast", weights, shard.replicas, shard.stride, buckets)
+    return Exchanges([], [], [], [reduce], [broadcast, muon(muon_elements / shard.replicas, mode.tp)])
 
 
 def part_traffic(work: Workload, part: Part, mode: Mode, runs: int, micro_batches: int) -> Counter[Operation]:

@@ -23,8 +23,7 @@ _OPTIMIZER_HOST_COST = 6e-4  # seconds for each part, without a graph
 _FP8_MATMUL_TIME = 0.68  # relative to bf16, without the memory traffic of quantizing
 _DIAGONAL = 200  # the causal mask's diagonal blocks cost as much as this many more tokens of context
 _MUON_CHUNK_BYTES = 2**25  # of fp32 matrices that one replica orthogonalises at once
-_MUON_STACK_BYTES = 2**30  # of those that several ranks gather together
-MUON_ROUND_BYTES = 2**30  # of those that one owner receives in one of FSDP's all-to-alls
+MUON_ROUND_BYTES = 2**30  # of those that one owner receives in one all-to-all
 _EXPERT_LAUNCH = 1e-5  # seconds to launch one expert's matmul, where grouped_mm loops over them. Assumed
 _EP_IMBALANCE = 1.25  # the tokens of the busiest rank of an expert-parallel group, over the mean. Assumed
 
@@ -456,25 +455,23 @@ def _kept_attention_weights(work: Workload, itemsize: int) -> float:
     return itemsize * min(time, (time + CPU_BLOCK) / 2) if uses_blockwise_attention(time, bf16=itemsize == 2) else 0
 
 
-def muon_stack_size(elements: int, holders: int) -> int:
-    """How many matrices of one shape Muon takes at once. The cap keeps its scratch from growing with the holders."""
-    chunk = max(1, _MUON_CHUNK_BYTES // (4 * elements))
-    return max(1, min(chunk * holders, _MUON_STACK_BYTES // (4 * elements)))
+def muon_stack_size(elements: int) -> int:
+    """How many matrices of one shape Muon takes at once."""
+    return max(1, _MUON_CHUNK_BYTES // (4 * elements))
 
 
 def muon_scratch(work: Workload, mode: Mode) -> float:
-    """The bytes that Muon's step needs beside its state: copies of a stack, and Newton-Schulz on one chunk of it.
+    """The bytes that Muon's step needs beside its state: copies of its matrices, and Newton-Schulz on one stack.
 
-    Under FSDP the stack is what an owner receives in one all-to-all. A rank's experts are taken all at once.
+    Where matrices are split, the copies are of what an owner receives in one all-to-all. A rank's experts are taken
+    all at once.
     """
-    if mode.fsdp_shards:
-        owners = mode.fsdp_shards * mode.tp
-        chunk = max(size * muon_stack_size(size, 1) for size in work.matrix_sizes)
+    stack = max(size * muon_stack_size(size) for size in work.matrix_sizes)
+    received = 0.0
+    if mode.fsdp_shards or mode.tp > 1:
+        owners = (mode.fsdp_shards or mode.replicas) * mode.tp
         received = min(work.muon_elements / mode.pp / owners, MUON_ROUND_BYTES / 4)
-        dense = 12 * max(received, chunk) + 16 * chunk
-    else:
-        stacks = [(muon_stack_size(size, mode.tp), size) for size in work.matrix_sizes]
-        dense = max(size * (12 * count + 16 * -(-count // mode.tp)) for count, size in stacks)
+    dense = 12 * max(received, stack) + 16 * stack
     experts = work.parts[2].experts / 3 / (mode.fsdp_shards * mode.tp or mode.ep)
     return min(28 * work.muon_elements, max(dense, 28 * experts))
 

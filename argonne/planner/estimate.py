@@ -288,6 +288,8 @@ class Estimate:
         members |= {(sequence, 1), (plan.ep, 1), (stage // plan.ep, plan.ep), (plan.dp * (tp > 1), sequence)}
         if plan.fsdp:
             members |= {(plan.fsdp_shards, tp), (stage // tp // plan.fsdp_shards, plan.fsdp_shards * tp)}
+            copy = plan.fsdp_shards * tp
+            members |= {(copy, 1), (copy // plan.ep, plan.ep)}
         embedding_group = ends * (plan.pp > 2 and not self.mode.ends_share_rank)
         groups = sum(size > 1 for size, _ in members) + embedding_group
         ring = runs_in_rounds(plan.schedule)  # then the last rank also sends to the first
@@ -319,6 +321,7 @@ class Estimate:
         activations = self.by_worker(self._in_flight * self.by_stage(self._slot_bytes)) + largest_scratch
         if plan.cuda_graphs:  # each stage and the optimizer keep a pool for their scratch, and evaluation needs more
             working = activations + self.by_worker(scratch) + self._muon_scratch
+            working[self._ranks[-1]] += (self._in_flight[-1] - 1) * costs.scratch[-1]  # each slot's pool has logits
         else:  # the optimizer reuses the activations' memory
             working = np.maximum(activations, self._muon_scratch)
         return self._runtime + _FRAGMENTATION * (persistent + working)

@@ -1,19 +1,19 @@
 """AdamW, and Muon for the blocks' matrices. State is keyed by parameter name, so any layout can resume any other."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from argonne.checkpoint.parts import read_share
 from argonne.kernels import cuda_graph
-from argonne.parallel.gradients import Shard
-from argonne.parallel.mesh import Group, Mesh, map_over, size_of
-from argonne.parallel.sharding import Placement, full_tensor
+from argonne.parallel.mesh import Mesh, size_of
+from argonne.parallel.owners import Round, rounds_of
+from argonne.parallel.sharding import Shard
 from argonne.planner.cost_model import muon_stack_size
 from argonne.planner.plan import Plan
 from argonne.training.recipe import Recipe
@@ -32,17 +32,25 @@ class Optimizer:
         self, shards: dict[str, Shard], recipe: Recipe, mesh: Mesh, plan: Plan, tables: Collection[str] = ()
     ) -> None:
         """All the state is allocated here, so that an OOM shows at start-up. `tables` names the `nn.Embedding`s."""
-        self._shards, self._recipe, self._mesh = shards, recipe, mesh
+        self._shards = shards
+        self._recipe = recipe
         self._muon_dtype = torch.bfloat16 if plan.precision in ("bf16", "fp8") else torch.float32
         self._adamw_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # by weight decay, and share of lr
-        self._muon_groups: dict[tuple[torch.Size, Placement], list[str]] = defaultdict(list)
+        whole: dict[str, torch.Size] = {}  # the shapes of Muon's matrices, by whether this rank has them whole
+        split: dict[str, torch.Size] = {}
         self.state: dict[str, dict[str, Tensor]] = {}
         for name, shard in shards.items():
-            parameter, muon = shard.parameter, uses_muon(recipe, name, shard.parameter, tables)
-            group = parameter.ndim > 1, recipe.lr_scale(name, tables)
-            (self._muon_groups[parameter.shape, shard.placement] if muon else self._adamw_groups[group]).append(name)
+            muon = uses_muon(recipe, name, shard.parameter, tables)
+            if not muon:
+                self._adamw_groups[shard.parameter.ndim > 1, recipe.lr_scale(name, tables)].append(name)
+            elif _is_split(shard):
+                split[name] = _whole_shape(shard)
+            else:
+                whole[name] = shard.weight.shape
             keys = ["momentum"] if muon else ["exp_avg", "exp_avg_sq"]
             self.state[name] = {key: torch.zeros_like(shard.weight) for key in keys}
+        self._muon_stacks = list(_stacks(whole))
+        self._muon_rounds = rounds_of({name: shards[name] for name in split}, split, mesh.copy_group(plan))
         self._steps = {name: torch.zeros((), device=mesh.device) for name in shards}
         # Tensors, since a CUDA graph would freeze numbers.
         self._lr, self._grad_scale = torch.zeros((), device=mesh.device), torch.ones((), device=mesh.device)
@@ -58,11 +66,11 @@ class Optimizer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Tensor], steps: int) -> None:
-        """Take this rank's shards from full tensors."""
+        """Read this rank's shards of the saved tensors."""
         for name, shard in self._shards.items():
             self._steps[name].fill_(steps)
             for key, tensor in self.state[name].items():
-                tensor.copy_(shard.of(saved[f"{name}/{key}"]))
+                tensor.copy_(read_share(saved, f"{name}/{key}", shard.of))
 
     def step(self, lr: float, grad_scale: float, graphed: bool = False) -> None:
         """The gradients are divided by `grad_scale`, which both removes the loss scale and clips them.
@@ -92,15 +100,11 @@ class Optimizer:
     def _update(self) -> None:
         for (decays, lr_scale), names in self._adamw_groups.items():
             self._adamw_step(names, self._lr * lr_scale, self._recipe.weight_decay_at(lr_scale) * decays)
-        for (shape, placement), names in self._muon_groups.items():
-            holders = self._holders(self._shards[names[0]]) if len(shape) == 2 else None
-            count = muon_stack_size(shape.numel() * size_of(placement.shards), size_of(holders))
-            for start in range(0, len(names), count):
-                self._muon_step(names[start : start + count], holders)
-
-    def _holders(self, shard: Shard) -> Group:
-        """The ranks that each update a piece of this matrix."""
-        return self._mesh.stage_group if hasattr(shard.parameter, "to_local") else shard.placement.shards
+        for names in self._muon_stacks:
+            updates = self._orthogonalize([self._direction(name) for name in names])
+            self._apply_muon(names, updates)
+        for each in self._muon_rounds:
+            self._muon_by_owners(each)
 
     def _adamw_step(self, names: list[str], lr: Tensor, weight_decay: float) -> None:
         adamw(
@@ -122,20 +126,57 @@ class Optimizer:
             maximize=False,
         )
 
-    def _muon_step(self, names: list[str], holders: Group) -> None:
-        """`holders` gather the matrices, and divide the work. Experts are split between matrices, so they have none."""
-        shards, beta, directions = [self._shards[name] for name in names], self._recipe.beta1, []
-        for name, shard in zip(names, shards, strict=True):
-            grad = shard.grad.div_(self._grad_scale)
-            momentum = self.state[name]["momentum"].lerp_(grad, 1 - beta)
-            direction = grad.lerp(momentum, beta)  # Nesterov momentum. `on_step` may still read the gradient
-            directions.append(shard.placement.gather(full_tensor(direction, shard.parameter)) if holders else direction)
-        function, stack = partial(orthogonalize, dtype=self._muon_dtype), torch.stack(directions)
-        updates = map_over(holders, function, stack.flatten(0, -3), self._muon_dtype).reshape(stack.shape)
-        scale = 0.2 * max(updates.shape[-2:]) ** 0.5  # matches the RMS of AdamW's updates, so that one lr serves both
+    def _muon_by_owners(self, each: Round) -> None:
+        """Each split matrix goes to its owner, and the pieces of its update come back."""
+        wholes = each.gather([self._direction(name) for name in each.names])
+        matrices = dict(zip(each.owned, wholes, strict=True))
+        for names in _stacks({name: matrix.shape for name, matrix in matrices.items()}):
+            updates = self._orthogonalize([matrices[name] for name in names])
+            matrices.update(zip(names, updates, strict=True))
+        self._apply_muon(each.names, each.scatter(list(matrices.values()), self._muon_dtype))
+
+    def _direction(self, name: str) -> Tensor:
+        """Nesterov momentum, in a new tensor, since `on_step` may still read the gradient."""
+        beta = self._recipe.beta1
+        grad = self._shards[name].grad.div_(self._grad_scale)
+        momentum = self.state[name]["momentum"].lerp_(grad, 1 - beta)
+        return grad.lerp(momentum, beta)
+
+    def _orthogonalize(self, directions: list[Tensor]) -> Iterable[Tensor]:
+        """They have one shape: that of a matrix, or of a stack of experts."""
+        stack = torch.stack(directions)
+        return orthogonalize(stack.flatten(0, -3), dtype=self._muon_dtype).reshape(stack.shape).unbind()
+
+    def _apply_muon(self, names: list[str], updates: Iterable[Tensor]) -> None:
         decay = 1 - self._lr * self._recipe.weight_decay
-        for shard, update in zip(shards, updates, strict=True):
-            shard.weight.mul_(decay).addcmul_(shard.of(update) if holders else update, self._lr, value=-scale)
+        for name, update in zip(names, updates, strict=True):
+            shard = self._shards[name]
+            scale = 0.2 * max(_whole_shape(shard)[-2:]) ** 0.5  # matches the RMS of AdamW's updates, so one lr serves
+            shard.weight.mul_(decay).addcmul_(update, self._lr, value=-scale)
+
+
+def _is_split(shard: Shard) -> bool:
+    """Whether other ranks have pieces of its matrix. A stack of experts is only ever split between its matrices."""
+    has_pieces = hasattr(shard.parameter, "to_local") or shard.placement.shards is not None
+    return has_pieces and shard.parameter.ndim == 2
+
+
+def _whole_shape(shard: Shard) -> torch.Size:
+    shape = list(shard.parameter.shape)
+    shape[shard.placement.dim] *= size_of(shard.placement.shards)
+    return torch.Size(shape)
+
+
+def _stacks(shapes: Mapping[str, torch.Size]) -> Iterator[list[str]]:
+    """The names in lists that are orthogonalized at once."""
+    by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+    for name, shape in shapes.items():
+        if shape.numel():  # FSDP may have more ranks than there are experts
+            by_shape[shape].append(name)
+    for shape, names in by_shape.items():
+        count = muon_stack_size(shape.numel())
+        for start in range(0, len(names), count):
+            yield names[start : start + count]
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:

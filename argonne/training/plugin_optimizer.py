@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from argonne.errors import UserError
-from argonne.parallel.gradients import Shard
-from argonne.parallel.mesh import Mesh, rank_in
-from argonne.parallel.sharding import from_full, to_local
+from argonne.parallel.mesh import Mesh
+from argonne.parallel.sharding import Shard, from_full, to_local
 from argonne.plugin import reported
 
 _STRUCTURE = "structure"  # the key of a parameter's state as JSON, in which each tensor stands as its own key
@@ -62,7 +61,8 @@ class PluginOptimizer:
                     saved[f"{name}/{key}"] = to_local(tensor.redistribute(placements=parameter.placements))  # type: ignore[attr-defined]
                     continue
                 whole = tensor.full_tensor() if hasattr(tensor, "to_local") else tensor.detach()
-                if not hasattr(parameter, "to_local") or rank_in(self._mesh.stage_group) == 0:
+                fsdp_mesh = getattr(parameter, "device_mesh", None)
+                if fsdp_mesh is None or fsdp_mesh.get_coordinate()[-1] == 0:
                     saved[f"{name}/{key}"] = whole.contiguous()
         return saved
 

@@ -25,7 +25,7 @@ from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, stages_per_worker
 from argonne.training.heartbeat import open_pipe
 from argonne.training.optimizer import Optimizer, uses_muon
-from tests.parallel.scenarios import MUON
+from tests.parallel.scenarios import MUON, V
 
 CPU, TIME, Z_LOSS = torch.device("cpu"), 32, 0.01
 # No degree divides the vocabulary. 2 divides the key heads, and 4 doesn't.
@@ -62,9 +62,26 @@ QUICK = [
     case("experts", ep=2, pp=2),
     case("experts", ep=2, tp=2, fsdp=True),
     case("idle experts", ep=4),
+    case("modern", fsdp=True, fsdp_group=2, micro_batch_size=1),
+    case("modern", pp=2, schedule=V, cuts=(0, 1, 2, 4, 6)),  # the tip of the V is inside a block
+    case("modern", pp=2, schedule=V, fsdp=True),
 ]
 SLOW = [
     case("modern", cp=4),
+    case("modern", pp=2, schedule=V, tp=2),
+    case("one key head", pp=2, schedule=V, cp=2, fsdp=True),
+    case("token rows", pp=2, schedule=V, fsdp=True),
+    case("experts", pp=2, schedule=V, ep=2),
+    case("lora", fsdp=True, fsdp_group=2),
+    case("classic", cp=2, fsdp=True, fsdp_group=2),
+    case("experts", fsdp=True, fsdp_group=2, activation_checkpointing=True),
+    case("experts", ep=2, fsdp=True, fsdp_group=2),
+    case("experts", tp=2, fsdp=True, fsdp_group=1),
+    case("classic", fsdp=True, precision="fp8"),
+    case("modern", tp=2, fsdp=True, precision="fp8", activation_checkpointing=True),
+    case("modern", pp=2, schedule=V, fsdp=True, precision="bf16"),
+    case("modern", pp=2, schedule=V, compile=True),
+    case("modern", fsdp=True, fsdp_group=2, precision="fp8", compile=True),
     case("modern", tp=2, fsdp=True),
     case("lora", tp=2),
     case("modern", tp=2),
@@ -121,11 +138,11 @@ def batch_for(step):
 
 
 def engine_for(case, control, meshes):
-    config, plan = MODELS[case.model], Plan(1, 1, False, "1f1b", (), 1, 1, False, "cpu", 1, "fp32", False)
+    config, plan = MODELS[case.model], Plan(1, 1, False, "1f1b", (), 2, 1, False, "cpu", 1, "fp32", False)
     plan = replace(plan, **case.plan)
     stages = split_model(config, plan.pp * stages_per_worker(plan.schedule))
-    cuts = (0, *(parts.stop for parts in stages))
-    plan = replace(plan, dp=control.size // plan.workers, cuts=cuts, micro_batch_size=2, micro_batches=plan.pp)
+    cuts = plan.cuts or (0, *(parts.stop for parts in stages))
+    plan = replace(plan, dp=control.size // plan.workers, cuts=cuts, micro_batches=plan.pp)
     if (degrees := (plan.pp, plan.cp, plan.tp, plan.ep)) not in meshes:
         meshes[degrees] = Mesh(plan, control, CPU)
     model, weights = build_model(config, tuning_of(case.model), 0), starting_weights(case.model)
@@ -188,7 +205,8 @@ class Collectives(TorchDispatchMode):
         else:
             return func(*args, **kwargs or {})
         tensor = tree_leaves(args)[0]
-        size = None if func._opname == "all_to_all_single" and tensor.ndim == 2 else tensor.numel()  # experts' rows
+        moves_experts_rows = func._opname == "all_to_all_single" and tensor.ndim == 2
+        size = None if moves_experts_rows or func._opname == "alltoall_base_" else tensor.numel()  # these are uneven
         self.calls.append([dist.get_process_group_ranks(group), func._opname, str(tensor.dtype), size])
         return func(*args, **kwargs or {})
 

@@ -17,8 +17,10 @@ from argonne.model.tuning import Tuning
 from argonne.parallel.control import destroy_groups, init_local
 from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh, all_reduce
+from argonne.planner.hardware import detect
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, stages_per_worker
+from argonne.planner.search import why_no_schedule
 from argonne.training.heartbeat import open_pipe
 from argonne.training.optimizer import Optimizer, uses_muon
 from argonne.training.recipe import Recipe
@@ -32,16 +34,22 @@ MUON = replace(RECIPE, optimizer="muon")
 PACKED = replace(BATCH, positions=np.arange(8) % np.arange(1, 9)[:, None])
 # The first targets are ignored, and the last are the inputs, which a new tied model finds likeliest.
 SHORT = Batch(BATCH.inputs[:7, :5], np.hstack([np.full((7, 1), IGNORE), BATCH.targets[:7, 1:3], BATCH.inputs[:7, 3:5]]))
-SHAPES = [(pp, schedule) for pp in (2, 4) for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble")]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
+HAS_V = why_no_schedule("zero-bubble-v", detect("cpu")) is None
+V = "zero-bubble-v" if HAS_V else "zero-bubble"
+SHAPES = [(pp, schedule) for pp in (2, 4) for schedule in dict.fromkeys([*SCHEDULES, V])]
 
 
-def engine_for(control, pp, schedule="1f1b", edit=None, config=CONFIG, recipe=RECIPE, z_loss=0.0, **changes):
+def engine_for(
+    control, pp, schedule="1f1b", edit=None, config=CONFIG, recipe=RECIPE, z_loss=0.0, weights=None, **changes
+):
     dp, stages = control.size // pp, split_model(config, pp * stages_per_worker(schedule))
     cuts = (0, *(parts.stop for parts in stages))
     count = 8 // dp if pp > 1 else 1
     plan = replace(Plan(pp, dp, False, schedule, cuts, 1, count, False, "cpu", 1, "fp32", False), **changes)
     model = build_model(config, Tuning(), seed=0, edit=edit)
-    return Engine(model, plan, Mesh(plan, control, torch.device("cpu")), {}, 0, partial(uses_muon, recipe), z_loss)
+    mesh = Mesh(plan, control, torch.device("cpu"))
+    return Engine(model, plan, mesh, weights or {}, 0, partial(uses_muon, recipe), z_loss)
 
 
 def optimizer_for(engine, recipe=RECIPE):
@@ -141,6 +149,7 @@ READERS = {
 READER_LAYOUTS = {
     "1f1b": {"pp": 4, "cuts": (0, 3, 5, 7, 10), "activation_checkpointing": True},
     "zero-bubble": {"pp": 2, "schedule": "zero-bubble", "cuts": (0, 3, 5, 7, 10), "cuda_graphs": True},
+    "v": {"pp": 2, "schedule": V, "cuts": (0, 3, 5, 7, 10), "cuda_graphs": True},
     "fsdp": {"pp": 2, "schedule": "gpipe", "cuts": (0, 5, 10), "fsdp": True},
 }
 
@@ -257,7 +266,9 @@ def tied_copies(control):
 
 
 if __name__ == "__main__":
-    env, _ = attach_to_supervisor()
+    from tests.parallel import shares
+
+    env, folder = attach_to_supervisor()
     control = init_local(env.rank, env.world_size, env.port, env.listener)
     scenarios = (
         norms_three_and_four,
@@ -273,6 +284,8 @@ if __name__ == "__main__":
         overlap,
         transfers,
     )
-    open_pipe(env.pipe).send("seen", rank=env.rank, **{run.__name__: run(control) for run in scenarios})
+    seen = {run.__name__: run(control, folder) for run in shares.SCENARIOS}
+    seen |= {run.__name__: run(control) for run in scenarios}
+    open_pipe(env.pipe).send("seen", rank=env.rank, **seen)
     destroy_groups(control)
     os._exit(0)

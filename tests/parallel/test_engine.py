@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,7 @@ from argonne.model.tuning import Tuning
 from argonne.parallel.control import ControlGroup
 from argonne.parallel.stage import split
 from argonne.planner.simulator import order
+from tests.data.samples import own_tokenizer, prose, take
 from tests.kernels import recorder
 from tests.model.models import materialized
 from tests.parallel.scenarios import (
@@ -29,14 +31,23 @@ from tests.parallel.scenarios import (
     current_on_every_replica,
     edit_and_hook,
     engine_for,
+    optimizer_for,
     three_steps,
 )
+from tests.parallel.shares import FED, RELAY, corpus_in, one_step
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenarios")
+    (folder / "text.txt").write_text(prose(2000))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, folder):
     logs, messages = tmp_path_factory.mktemp("logs"), []
-    failure = run_workers("tests.parallel.scenarios", None, 4, logs, None, messages.append, lambda: False)
+    failure = run_workers("tests.parallel.scenarios", str(folder), 4, logs, None, messages.append, lambda: False)
     assert failure is None, [path.read_text() for path in logs.iterdir()]
     return sorted(messages, key=lambda message: message["rank"])
 
@@ -260,3 +271,52 @@ def test_a_parameter_with_two_names_in_one_part_is_updated_once():
         model.head.also = model.head.norm
 
     assert three_steps(engine_for(ControlGroup(), 1, edit=alias)) == three_steps(engine_for(ControlGroup(), 1))
+
+
+def test_each_layout_goes_on_from_another_s_checkpoint_as_one_process_does(seen):
+    engine = engine_for(ControlGroup(), 1, recipe=MUON, micro_batch_size=8)
+    optimizer = optimizer_for(engine, MUON)
+    expected = [value for _ in RELAY for value in one_step(engine, optimizer)]
+    for worker in seen:
+        assert worker["relay"]["losses"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_under_fsdp_a_rank_reads_only_its_share_of_a_checkpoint(seen):
+    sizes = {name: np.prod(shape) for name, shape in CONFIG.parameter_shapes().items()}
+    matrices = sum(size for name, size in sizes.items() if name.startswith("blocks.") and "norm" not in name)
+    whole = 3 * CONFIG.parameter_count - matrices  # the weights, and two moments or Muon's one
+    for worker in seen:
+        _, in_groups_of_two, _, _, on_four = worker["relay"]["read"]
+        assert (in_groups_of_two, on_four) == pytest.approx((whole / 2, whole / 4), rel=0.05)
+
+
+def test_under_fsdp_each_initial_value_is_drawn_once_and_is_one_process_s(seen):
+    drawn = [worker["draws"]["elements"] for worker in seen]
+    assert sum(drawn) == CONFIG.parameter_count
+    assert drawn == pytest.approx([CONFIG.parameter_count / 4] * 4, rel=0.05)
+    expected = {name: parameter.tolist() for name, parameter in materialized(CONFIG).named_parameters()}
+    assert all(worker["draws"]["values"] == expected for worker in seen)
+
+
+def test_hsdp_prefetches_and_all_reduces_once_and_muon_takes_two_collectives(seen):
+    """G is an all-gather, F a sublayer, S a reduce-scatter, A an all-reduce and M an all-to-all."""
+    sublayers = 2 * CONFIG.n_layer
+    forward = "GG" + "GF" * (sublayers - 1) + "F"  # the root, and then always one sublayer ahead
+
+    def backward(reduction):
+        return "G" + ("G" + reduction) * (sublayers - 1) + 2 * reduction
+
+    for worker in seen:
+        assert worker["fsdp_calls"] == forward + backward("S") + forward + backward("SA") + "A" + "MM"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_rank_gets_its_replica_s_rows_and_reads_no_others(seen, folder, streaming):
+    steps = take(corpus_in(folder, streaming), own_tokenizer(), 3, FED.block_size, FED.batch_size)
+    for worker in seen:
+        found, replica = worker["feeding"][f"streaming {streaming}"], worker["rank"] % 2
+        expected = [[batch.targets[replica::2].tolist(), 7, batch.labelled, after] for batch, after in steps]
+        assert found["steps"] == json.loads(json.dumps(expected))
+        rows_read = 0 if streaming else (3 + 1) * (4 - replica)  # one step is read ahead
+        assert found["read"] == pytest.approx(rows_read * (FED.block_size + 1), abs=FED.block_size * (not streaming))
+        assert worker["feeding"]["error"] == "row 7 is broken"

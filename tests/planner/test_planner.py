@@ -162,7 +162,7 @@ def test_each_communicator_counts(pp, dp, schedule, counts):
 
 def test_muon_s_scratch_is_capped_and_counted():
     work, matrix = Workload(LARGE, 2048, 64, "muon"), 4096 * LARGE.mlp_width
-    assert [muon_stack_size(matrix, replicas) for replicas in (1, 4, 64, 1024)] == [1, 4, 5, 5]  # 1 GiB of fp32
+    assert [muon_stack_size(elements) for elements in (matrix, 1024 * 1024)] == [1, 8]  # 32 MiB of fp32
     sharded = Mode(True, "bf16", True, 1, False, replicas=64, fsdp_shards=64)
     scratch = {shards: muon_scratch(work, sharded._replace(fsdp_shards=shards)) for shards in (2, 8, 64, 1024)}
     assert 28 * matrix == scratch[1024] < scratch[64] < scratch[8] == scratch[2] < 4e9
