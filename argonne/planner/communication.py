@@ -68,6 +68,8 @@ def part_traffic(work: Workload, part: Part, mode: Mode, runs: int, micro_batche
     forward = axis_collectives(work.config, shard_of(work, part, mode), mode)
     backward = [each._replace(operation=_IN_BACKWARD.get(each.operation, each.operation)) for each in forward]
     recomputed = forward if mode.checkpointed and part.kind in ("attention", "mlp") else []
+    if not mode.compiled and not work.config.dropout:  # recomputing stops at the last tensor that is saved
+        recomputed = [each for each in recomputed if each.operation != "reduce_scatter"]
     repeats = [
         (runs * micro_batches, forward + recomputed + backward),
         (runs, exchanges.gather + exchanges.regather + exchanges.scatter),
