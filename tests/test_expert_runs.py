@@ -12,7 +12,7 @@ from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import parse_hardware
 from tests.interop.tiny_bases import IDS, load_stock, load_with_peft, save_base
 from tests.runs import assert_same_training, column, train
-from tests.test_pairs import TUNING
+from tests.test_pairwise import TUNING
 
 RUN = {"n_experts": 4, "mlp_width": 16, "steps": 4}
 

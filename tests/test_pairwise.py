@@ -1,9 +1,13 @@
-"""A seeded pairwise design: every two features meet in some run that trains as one process does, or are refused."""
+"""A seeded pairwise design: every two features meet in some run that trains as one process does, or are refused.
+
+Features of the data and of the starting model come in chosen rows, which also change their layout half-way.
+"""
 
 import json
 import random
 import shutil
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 
@@ -11,15 +15,21 @@ from argonne.checkpoint.format import list_checkpoints
 from argonne.errors import UserError
 from argonne.launch.run import launch
 from tests.interop.tiny_bases import save_base
-from tests.runs import TINY, column
-from tests.test_pairs import SHORT, TUNING
+from tests.runs import TINY, assert_same_training, column, rows, train, write_text
 
 pytestmark = pytest.mark.slow
+
+CHAT = Path(__file__).parents[1] / "examples" / "data" / "chat.jsonl"
+SHORT = {"steps": 6, "checkpoint_every": 3, "eval_every": 3, "sample_every": 3}
+TUNING = {name: TINY[name] for name in ("device", "threads", "precision", "lr", "log_every", "max_restarts")}
+TUNING |= {"batch_size": 3, "data": (str(CHAT),)}
 
 LAYOUTS = {
     "stages": {"pp": 2, "pp_schedule": "zero-bubble"},
     "replicas": {"dp": 2, "fsdp": False},
     "fsdp": {"dp": 2, "fsdp": True},
+    "v": {"pp": 2, "pp_schedule": "zero-bubble-v"},
+    "hsdp": {"dp": 4, "fsdp_group": 2},
     "tp": {"tp": 2},
     "cp": {"cp": 2},
     "ep": {"ep": 2},
@@ -31,7 +41,6 @@ FACTORS = [  # each is its choices
     *((f"no {name}", name) for name in ("experts", "lora", "streaming", "tasks", "branch", "resume")),
 ]
 REFUSED = {
-    ("fsdp", "fp8"): "Drop --fsdp",
     ("tp", "edit_model"): "Drop --tp and --cp",
     ("cp", "edit_model"): "Drop --tp and --cp",
     ("tp", "make_optimizer"): "Drop --tp and --ep",
@@ -57,12 +66,36 @@ def make_optimizer(named_parameters, lr):
 """,
 }
 
+STAGES, REPLICAS = {"pp": 2, "pp_schedule": "1f1b"}, {"dp": 2, "fsdp": False}
+SHARDED, ZERO_BUBBLE = {"dp": 2, "fsdp": True, "shard_above": 0}, {"pp": 2, "pp_schedule": "zero-bubble"}
+INTERLEAVED = {"pp": 2, "pp_schedule": "interleaved"}
+
+CHOSEN = {  # the features, the layout that starts, and the one that goes on
+    "streaming with replicas": ({"streaming": True}, REPLICAS, REPLICAS),
+    "a streamed mix with masks": ({"streaming": True, "mix": (3, 1), "document_masks": True}, ZERO_BUBBLE, SHARDED),
+    "a mix under wsd": ({"mix": (1, 2), "lr_schedule": "wsd", "decay_share": 0.5}, SHARDED, STAGES),
+    "a tied start from a model": ({"init_from": ("llama", True), "optimizer": "muon"}, SHARDED, INTERLEAVED),
+    "GPT-2 on a stream": ({"init_from": ("gpt2", False), "streaming": True}, STAGES | {"shard_above": 0}, REPLICAS),
+    "QLoRA with stages": ({"model": ("llama", True), "quantize": "nf4"}, INTERLEAVED, ZERO_BUBBLE),
+    "LoRA with Muon": ({"model": ("qwen3", False), "lora_rank": 3, "optimizer": "muon"}, SHARDED, ZERO_BUBBLE),
+    "LoRA on GPT-2": ({"model": ("gpt2", True), "lora_rank": 2}, STAGES | SHARDED, {"activation_checkpointing": True}),
+    "new tokens in a mix": ({"model": ("llama", True), "add_tokens": ("What",), "mix": (1, 1)}, SHARDED, STAGES),
+    "tp, then cp": ({"optimizer": "muon", "document_masks": True}, {"tp": 2, "shard_above": 0}, {"cp": 2} | STAGES),
+    "ep, then tp": ({"arch": "modern", "n_experts": 4, "optimizer": "muon"}, {"ep": 2} | STAGES, {"tp": 2} | SHARDED),
+    "LoRA under tp": ({"model": ("qwen3", True), "lora_rank": 2}, {"tp": 2}, REPLICAS),
+    "chosen layers in int8": (
+        {"model": ("llama", False), "unfreeze": ("layers.1.self_attn.q_proj",), "quantize": "int8"},
+        ZERO_BUBBLE | {"activation_checkpointing": True},
+        REPLICAS,
+    ),
+}
+
 
 def design():
     """Greedily, the random row that covers the most pairs which no row has yet."""
     rng = random.Random(0)
-    rows = dict.fromkeys(tuple(map(rng.choice, FACTORS)) for _ in range(2000))
-    pairs_in = {row: set(combinations(row, 2)) for row in rows if REFUSED.keys().isdisjoint(combinations(row, 2))}
+    drawn = dict.fromkeys(tuple(map(rng.choice, FACTORS)) for _ in range(2000))
+    pairs_in = {row: set(combinations(row, 2)) for row in drawn if REFUSED.keys().isdisjoint(combinations(row, 2))}
     missing = {(a, b) for one, other in combinations(FACTORS, 2) for a in one for b in other} - REFUSED.keys()
     while missing:
         row = max(pairs_in, key=lambda row: len(pairs_in[row] & missing))
@@ -99,14 +132,14 @@ def trainer(story, tmp_path):
 )
 def test_a_row_trains_as_one_process(row, trainer):
     """A branch and a resume each go on, under the layout, from a checkpoint of one process."""
-    train, layout = trainer(row), LAYOUTS[row[0]]
-    reference = train("reference", checkpoint_every=1, keep_checkpoints=0)
+    train_in, layout = trainer(row), LAYOUTS[row[0]]
+    reference = train_in("reference", checkpoint_every=1, keep_checkpoints=0)
     start = {"branch_from": str(list_checkpoints(reference)[2])} if "branch" in row else {}
     if "resume" in row:
-        out = train("run", checkpoint_every=1, keep_checkpoints=0, **start)
+        out = train_in("run", checkpoint_every=1, keep_checkpoints=0, **start)
         for path in (out / "final", out / "adapter", *(list_checkpoints(out)[step] for step in (5, 6))):
             shutil.rmtree(path, ignore_errors=True) if path.suffix != ".pth" else path.unlink()
-    out = train("run", **layout, **start)
+    out = train_in("run", **layout, **start)
 
     for key in ("loss", "val_loss"):
         expected = {step: value for step, value in column(reference, key).items() if step > 2}
@@ -121,4 +154,58 @@ def test_a_pair_is_refused_before_a_worker_starts(pair, trainer, tmp_path):
     row = (*pair, "experts") if pair == ("ep", "make_optimizer") else pair
     with pytest.raises(UserError, match=REFUSED[pair]):
         trainer(row)("run", **LAYOUTS.get(pair[0], {}))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def chosen_trainer(story, tmp_path):
+    """Turns a row's features into flags, with their files, and returns what trains them under a layout."""
+
+    def prepare(features):
+        finetune, start = "model" in features, features.keys() & {"model", "init_from"}
+        flags = (TUNING if start else TINY) | SHORT | features
+        flags |= {name: str(save_base(tmp_path / "base", *features[name])) for name in start}
+        if not finetune:
+            flags |= {"data": (str(story),), "block_size": 16, "eval_tokens": 300}
+        if "mix" in features:
+            second = CHAT.with_name("tools.jsonl") if finetune else write_text(tmp_path / "second.txt", seed=1)
+            flags |= {"data": (*flags["data"], str(second))}
+            flags |= {"chat_template": "default", "block_size": 768} if finetune else {}
+        return lambda name, layout: launch(flags | layout | {"out": str(tmp_path / name)}, finetune).out
+
+    return prepare
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_features_work_together_and_resume(chosen_trainer, tmp_path, name):
+    features, first, second = CHOSEN[name]
+    train_in = chosen_trainer(features)
+    reference, whole = train_in("alone", {}), train_in("whole", first)
+    assert_same_training(whole, reference, tolerance=2e-4)
+
+    later = shutil.ignore_patterns("final", "adapter", list_checkpoints(whole)[6].name)
+    shutil.copytree(whole, tmp_path / "resumed", ignore=later)
+    resumed = train_in("resumed", second)
+    assert [(row["event"], row["step"]) for row in rows(resumed, "events")] == [("resume", 3)]
+    assert_same_training(resumed, reference, tolerance=2e-4)
+
+
+def test_a_checkpoint_of_shards_can_be_fine_tuned(story, tmp_path):
+    shards = train(story, tmp_path / "shards", **STAGES, **SHARDED).out
+    tuning = TUNING | SHORT | {"lora_rank": 2, "block_size": 256}
+    for name, model in {"folder": shards, "final": shards / "final"}.items():
+        launch(tuning | {"model": str(model), "out": str(tmp_path / name)}, finetune=True)
+    assert column(tmp_path / "folder", "loss") == column(tmp_path / "final", "loss")
+
+
+@pytest.mark.parametrize(
+    ("features", "words"),
+    [
+        ({"model": ("llama", True), "quantize": "nf4", "dp": 2, "fsdp": True}, "FSDP can't shard quantized"),
+        ({"model": ("llama", True), "quantize": "nf4", "lora_rank": 0}, "applies to frozen weights"),
+    ],
+)
+def test_features_that_do_not_go_together_are_refused_before_a_worker_starts(chosen_trainer, tmp_path, features, words):
+    with pytest.raises(UserError, match=words):
+        chosen_trainer(features)("run", {})
     assert not (tmp_path / "run").exists()

@@ -20,7 +20,7 @@ MODELS = {
     "modern": {"n_kv_head": 2, "tie_embeddings": False, "optimizer": "adamw", "zero_init": False},
     "modern-tied": {"tie_embeddings": True, "optimizer": "muon", "zero_init": False, "document_masks": True},
 }
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v")
 
 
 def layout(pp=1, dp=1, schedule="1f1b", **others):
@@ -50,6 +50,8 @@ TABLE = [
     ("classic", layout(compile=True, activation_checkpointing=True)),
     ("modern", layout(pp=2, dp=2, schedule="interleaved", fsdp=True, compile=True)),
     ("modern-tied", layout(pp=2, dp=2, streaming=True)),
+    ("modern-tied", layout(dp=4, fsdp=True, fsdp_group=2, micro_batch_size=1)),
+    ("modern-tied", layout(pp=2, dp=4, schedule="zero-bubble-v", fsdp=True, fsdp_group=2, micro_batch_size=1)),
 ]
 
 
@@ -182,6 +184,7 @@ def test_a_deterministic_run_on_gpus_repeats_and_resumes_bit_for_bit(story, tmp_
         *(layout(pp=2, schedule=schedule, micro_batch_size=1) for schedule in SCHEDULES),
         layout(dp=2),
         layout(dp=2, fsdp=True, precision="bf16"),
+        layout(dp=4, fsdp=True, fsdp_group=2),
         layout(pp=2, dp=2, fsdp=True),
         layout(pp=2, dp=2, schedule="zero-bubble", micro_batch_size=1, precision="bf16", compile=True),
         layout(tp=2),
