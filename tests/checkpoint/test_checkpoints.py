@@ -1,5 +1,7 @@
 import os
+import re
 import shutil
+from collections import ChainMap
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from safetensors.torch import save_file
 
 from argonne import load
-from argonne.checkpoint.format import FORMAT_VERSION, list_checkpoints, prune
+from argonne.checkpoint.format import FORMAT_VERSION, list_checkpoints, prune, shard_suffix
 from argonne.checkpoint.load import Damaged, card_facts, newest_checkpoint, open_model, read_checkpoint, verify
+from argonne.checkpoint.parts import join_parts, read_share
 from argonne.checkpoint.save import AsyncSaver
 from argonne.errors import UserError
 from argonne.launch.run import run_from_keywords
@@ -134,3 +139,20 @@ def test_init_from_starts_where_the_model_was(tmp_path, stored):
     torch.testing.assert_close(read_checkpoint(tmp_path / "checkpoint_step_1.pth").weights, stored.weights)
     with pytest.raises(UserError, match="--n-layer is 5, but the starting model's is 1"):
         train(RUN / "text.txt", tmp_path / "other", **flags | {"n_layer": 5})
+
+
+@given(data=st.data(), dim=st.integers(0, 1))
+def test_any_share_of_a_tensor_in_uneven_parts_is_that_slice_of_the_whole(tmp_path_factory, data, dim):
+    whole, folder = torch.arange(70.0).view(7, 10), tmp_path_factory.mktemp("parts")
+    for index, shard in enumerate(whole.chunk(3, dim)):
+        for part, piece in enumerate(shard.tensor_split([2, 2, 5])):
+            save_file({f"w{shard_suffix(dim, index)}": piece.contiguous()}, folder / f"weights-{part}{index}")
+    weights, _ = join_parts(sorted(folder.iterdir()))
+    box = tuple(slice(*sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2)))) for size in whole.shape)
+    assert torch.equal(read_share(ChainMap({}, weights), "w", lambda tensor: tensor[box]), whole[box])
+    assert torch.equal(weights["w"], whole)
+
+
+def test_no_safetensors_that_holds_the_gil_while_it_saves_can_be_installed():
+    (line,) = re.findall(r'"(safetensors.*?)"', (Path(__file__).parents[2] / "pyproject.toml").read_text())
+    assert list(Requirement(line).specifier.filter(["0.7.0", "0.8.0"])) == ["0.8.0"]

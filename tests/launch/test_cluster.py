@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,9 +41,9 @@ def agents(story, out, log, restarts=0, module="argonne.train", **flags):
     return [start([*launch, "--rdzv-conf", f"is_host={node == 0}", "-m", module, *arguments], log) for node in (0, 1)]
 
 
-def slurm_tasks(story, out, log, prefix=((), ()), **flags):
+def slurm_tasks(story, out, log, prefix=((), ()), module="argonne.train", **flags):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost"}
-    words = [sys.executable, "-m", "argonne.train", *as_arguments(TINY | {"data": story, "out": out} | flags)]
+    words = [sys.executable, "-m", module, *as_arguments(TINY | {"data": story, "out": out} | flags)]
     step |= {"MASTER_PORT": str(free_port()), "SLURM_JOB_END_TIME": str(2**32)}
     return [start([*prefix[n], *words], log, **step, SLURM_PROCID=str(n), SLURM_LOCALID=str(n)) for n in (0, 1)]
 
@@ -112,6 +113,36 @@ def test_under_srun_a_worker_out_of_memory_leaves_the_next_backoff(story, tmp_pa
     assert [row["event"] for row in rows(out, "events")] == ["backoff"]
     assert codes(slurm_tasks(story, out, log, **flags)) == [0, 0]
     assert "micro-batch 32" in log.read_text().rpartition("layout:")[2]
+
+
+@pytest.fixture
+def uneven_tasks(story, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNEVEN", str(tmp_path))
+    flags = {"pp": 2, "pp_schedule": "1f1b", "micro_batch_size": 2, "checkpoint_every": 2, "shard_above": 0}
+    start_tasks = partial(slurm_tasks, story, tmp_path / "run", tmp_path / "log", module="tests.launch.uneven_task")
+    return lambda **more: codes(start_tasks(**flags | more))
+
+
+@pytest.mark.slow
+def test_ranks_wait_for_the_slowest_to_load_know_a_save_s_time_and_share_the_checksums(uneven_tasks, tmp_path):
+    assert uneven_tasks(steps=4) == [0, 0], (tmp_path / "log").read_text()
+    damaged = tmp_path / "run" / "checkpoint_step_4" / "optimizer-00001.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"flip")
+
+    assert uneven_tasks(steps=6, time_limit="10m") == [0, 0], (tmp_path / "log").read_text()
+    assert f"{damaged.name} fails its checksum" in (tmp_path / "log").read_text()
+    assert [row["step"] for row in rows(tmp_path / "run", "events")] == [2]
+    first, second = ((tmp_path / f"checked by {rank}").read_text().split() for rank in (0, 1))
+    assert len(first) == len(second) == 4 and not set(first) & set(second)  # two checkpoints of four files
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stuck_leaves_within_a_minute_of_another_s_oom(uneven_tasks, tmp_path):
+    (tmp_path / "hang").touch()
+    assert uneven_tasks() == [1, 1]
+    assert time.time() - (tmp_path / "failed").stat().st_mtime < 60
+    assert "worker 0 is leaving" in (tmp_path / "log").read_text()
+    assert RunState.read(tmp_path / "run").plan.micro_batch_size == 1
 
 
 @pytest.mark.slow

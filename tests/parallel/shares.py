@@ -1,5 +1,6 @@
 """More of scenarios.py: what each of four workers draws, reads and exchanges of a model and of a batch."""
 
+import threading
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -11,7 +12,7 @@ from argonne.checkpoint.parts import JoinedParts, join_parts
 from argonne.data.checksums import CheckedArray
 from argonne.errors import UserError
 from argonne.model import build
-from argonne.parallel import owners
+from argonne.parallel import owners, peer_watch
 from argonne.parallel.mesh import Mesh
 from argonne.planner.plan import Plan
 from argonne.training.feed import Feed
@@ -128,4 +129,18 @@ def corpus_in(folder, streaming):
     return corpus
 
 
-SCENARIOS = relay, draws, fsdp_calls, feeding
+def bad_news(control, folder):
+    """Rank 3 is a leaf of the tree, three steps from rank 2. Returns whether this rank heard of its failure."""
+    heard = threading.Event()
+    with patch.object(peer_watch, "_GRACE_SECONDS", 0):
+        peer_watch.PeerWatch(control, heard.set).close(failed=False)
+        false_alarm = heard.is_set()
+        watch = peer_watch.PeerWatch(control, heard.set)
+        if control.rank != 3:
+            heard.wait(60)
+        watch.close(failed=True)
+    control.barrier()
+    return [false_alarm, heard.is_set()]
+
+
+SCENARIOS = relay, draws, fsdp_calls, feeding, bad_news

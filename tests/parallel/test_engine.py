@@ -320,3 +320,7 @@ def test_a_rank_gets_its_replica_s_rows_and_reads_no_others(seen, folder, stream
         rows_read = 0 if streaming else (3 + 1) * (4 - replica)  # one step is read ahead
         assert found["read"] == pytest.approx(rows_read * (FED.block_size + 1), abs=FED.block_size * (not streaming))
         assert worker["feeding"]["error"] == "row 7 is broken"
+
+
+def test_every_other_rank_hears_of_a_failure_and_none_of_a_clean_end(seen):
+    assert [worker["bad_news"] for worker in seen] == [[False, True]] * 3 + [[False, False]]

@@ -6,10 +6,11 @@ import threading
 import psutil
 import pytest
 
+from argonne.errors import RunFailed
 from argonne.launch import supervisor
 from argonne.parallel import devices
 from argonne.training.run_dir import RunState
-from tests.recovery.commands import STEADY, copy_of, saved_steps, train
+from tests.recovery.commands import STEADY, copy_of, pretrain, saved_steps, train
 
 ROOM = 150_000_000  # above what a worker needs for a tiny model
 THIN = STEADY | {"n_embd": 16, "mlp_width": 4096, "steps": 3, "checkpoint_every": 1, "sample_every": 3}
@@ -158,3 +159,26 @@ def test_a_worker_that_the_kernel_kills_for_memory_is_a_backoff(new_run, monkeyp
     assert [event["event"] for event in run.events()] == ["backoff"]
     assert RunState.read(run.out).plan.micro_batch_size == 1
     assert len(run.losses) == 200
+
+
+LOCKED = "NCCL error\nLast error:\nCall to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
+
+
+@pytest.mark.parametrize(
+    ("where", "said", "advice"),
+    [
+        ("parallel.mesh.Mesh", LOCKED, "ulimit -l"),
+        ("parallel.engine.manual_seed", LOCKED, "ulimit -l"),
+        ("parallel.mesh.Mesh", "Failed to CUDA calloc 10485760 bytes", "while it made its process groups"),
+    ],
+    ids=["locked memory in a group", "locked memory in a step", "memory for a group"],
+)
+def test_what_no_smaller_plan_would_mend_leaves_the_stored_plan_alone(here, monkeypatch, where, said, advice):
+    def fail(*_):
+        raise RuntimeError("a stage failed") from RuntimeError(said)
+
+    monkeypatch.setattr(f"argonne.{where}", fail)
+    with pytest.raises(RunFailed, match=advice):
+        pretrain(micro_batch_size=2)
+    plan = RunState.read(here / "run").plan
+    assert plan.micro_batch_size == 2 and not plan.activation_checkpointing

@@ -11,7 +11,7 @@ import pytest
 from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ExampleStore
-from argonne.data.loader import IGNORE
+from argonne.data.loader import IGNORE, deal
 from argonne.data.options import DataOptions
 from argonne.errors import UserError
 from argonne.records import from_dict
@@ -284,3 +284,12 @@ def test_dedup_leaves_each_conversation_once(prepare):
 def test_validation_conversations_that_are_trained_on_are_counted(prepare, tmp_path, capsys, first, said):
     prepare(PAIRS[:50], val_data=(write_rows(tmp_path / "v.jsonl", PAIRS[first : first + 10]),))
     assert f"\n{said} validation conversations are also in the training data" in capsys.readouterr().err
+
+
+def test_a_replica_reads_its_own_rows_and_counts_the_whole_batch_s_labels(prepare):
+    source, tokenizer = prepare()
+    batch, _ = next(source.batches(tokenizer, BLOCK, 5, 0, None))
+    rows, _ = next(source.steps(tokenizer, BLOCK, 5, 0, None))
+    own = deal(rows, 1, 2)
+    assert own.labelled == batch.labelled
+    assert source.collate(own.sequences, BLOCK, tokenizer.end_id).targets.tolist() == batch.targets[1::2].tolist()

@@ -1,0 +1,55 @@
+"""`train` as one of two tasks that differ, in the folder $UNEVEN.
+
+Rank 1 loads slowly. Until a save is timed, both take the disk to need days. From step 3 on, the time limit is a minute
+away. Each notes the files that it checks. With `hang`, rank 1 runs out of memory at step 2, while rank 0 waits where
+no closed socket wakes it, as under NCCL.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from argonne import cli, train
+from argonne.checkpoint import load
+from argonne.training import checkpointer, trainer
+
+FOLDER, RANK = Path(os.environ["UNEVEN"]), int(os.environ["SLURM_PROCID"])
+real_optimizer, real_checksum = trainer.Optimizer, load.checksum
+real_warm_up, real_step = trainer.Trainer.warm_up, trainer.Trainer.train_step
+
+
+def slow_optimizer(*arguments):
+    if RANK == 1:
+        time.sleep(2)
+        (FOLDER / "loaded").touch()
+    return real_optimizer(*arguments)
+
+
+def warm_up(self):
+    assert (FOLDER / "loaded").exists(), "the first send comes while a stage is still loading"
+    real_warm_up(self)
+
+
+def train_step(self, *arguments):
+    if self.step == 1 and (FOLDER / "hang").exists():
+        if RANK == 1:
+            (FOLDER / "failed").touch()
+            raise MemoryError
+        time.sleep(3600)
+    if self.step == 2:
+        self.checkpointer.wait()
+        self.checkpointer._deadline = time.time() + 60
+    return real_step(self, *arguments)
+
+
+def checksum(path):
+    with (FOLDER / f"checked by {RANK}").open("a") as file:
+        print(path.name, file=file)
+    return real_checksum(path)
+
+
+if __name__ == "__main__":
+    trainer.Optimizer, load.checksum = slow_optimizer, checksum
+    trainer.Trainer.warm_up, trainer.Trainer.train_step = warm_up, train_step
+    checkpointer._SLOW_DISK = 1
+    cli.run(train.main)
