@@ -80,7 +80,7 @@ def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | 
     training = stage.training
     vars(stage).update(pack=pack, unpack=unpack)
     try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), keeping_buffers(stage):
+        with torch.no_grad(), keeping_buffers(stage):
             stage.train()(message, ids, ids, positions)
     finally:
         del stage.pack, stage.unpack

@@ -184,4 +184,4 @@ def _forward(module: nn.Module, *arguments: Any) -> Tensor:
 def _use_in_training(module: nn.Module, forward: Callable[..., Tensor]) -> None:
     """Wrapping `forward`, rather than the module, keeps the names of its parameters and attributes."""
     plain = module.forward
-    module.forward = lambda *arguments: (forward if module.training else plain)(*arguments)
+    module.forward = lambda *arguments: (forward if module.training and torch.is_grad_enabled() else plain)(*arguments)
