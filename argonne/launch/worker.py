@@ -53,6 +53,7 @@ def run_worker(
     from argonne.parallel.devices import oom_message, release_memory, set_device, use_deterministic_kernels
     from argonne.parallel.mesh import Mesh
     from argonne.training.checkpointer import Checkpointer
+    from argonne.training.feed import Feed
     from argonne.training.metrics import MetricsLogger
     from argonne.training.trainer import Trainer
 
@@ -66,8 +67,9 @@ def run_worker(
         device = set_device(plan.device, device_index, plan.threads, plan.precision)
         with _making_groups(control.rank):
             mesh = Mesh(plan, control, device)
+            feed = Feed(job.data, job.tokenizer, job.recipe, mesh)
             checkpointer = Checkpointer(job, control, pipe)
-        trainer = Trainer(job, mesh, checkpointer, logger, pipe)
+        trainer = Trainer(job, mesh, feed, checkpointer, logger, pipe)
         status, job, step = trainer.train(), trainer.job, trainer.progress.step
         del trainer
         release_memory()

@@ -61,12 +61,12 @@ class SyncedFlags(NamedTuple):
 
 class Trainer:
     def __init__(
-        self, job: Job, mesh: Mesh, checkpointer: Checkpointer, logger: MetricsLogger, pipe: SupervisorPipe
+        self, job: Job, mesh: Mesh, feed: Feed, checkpointer: Checkpointer, logger: MetricsLogger, pipe: SupervisorPipe
     ) -> None:
         self.job, self.mesh, self.control = job, mesh, mesh.control
         self.checkpointer, self.logger, self.pipe = checkpointer, logger, pipe
         self.data: BatchSource = job.data
-        self.feed = Feed(job.data, job.tokenizer, job.recipe, mesh)
+        self.feed = feed
         self.plugin = job.plugin.functions if job.plugin else Functions()
         self.tasks = [EncodedTask(task, job.tokenizer, job.config.block_size) for task in job.tasks]
         self._load(job.checkpoint)

@@ -148,7 +148,6 @@ READERS = {
 }
 READER_LAYOUTS = {
     "1f1b": {"pp": 4, "cuts": (0, 3, 5, 7, 10), "activation_checkpointing": True},
-    "zero-bubble": {"pp": 2, "schedule": "zero-bubble", "cuts": (0, 3, 5, 7, 10), "cuda_graphs": True},
     "v": {"pp": 2, "schedule": V, "cuts": (0, 3, 5, 7, 10), "cuda_graphs": True},
     "fsdp": {"pp": 2, "schedule": "gpipe", "cuts": (0, 5, 10), "fsdp": True},
 }

@@ -2,6 +2,7 @@
 
 import resource
 import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -167,17 +168,16 @@ LOCKED = "NCCL error\nLast error:\nCall to ibv_reg_mr_iova2 failed with error Ca
 @pytest.mark.parametrize(
     ("where", "said", "advice"),
     [
-        ("parallel.mesh.Mesh", LOCKED, "ulimit -l"),
+        ("parallel.mesh.Mesh._group", LOCKED, "ulimit -l"),
         ("parallel.engine.manual_seed", LOCKED, "ulimit -l"),
-        ("parallel.mesh.Mesh", "Failed to CUDA calloc 10485760 bytes", "while it made its process groups"),
+        ("parallel.mesh.Mesh._group", "Failed to CUDA calloc 10485760 bytes", "while it made its process groups"),
     ],
     ids=["locked memory in a group", "locked memory in a step", "memory for a group"],
 )
 def test_what_no_smaller_plan_would_mend_leaves_the_stored_plan_alone(here, monkeypatch, where, said, advice):
-    def fail(*_):
-        raise RuntimeError("a stage failed") from RuntimeError(said)
-
-    monkeypatch.setattr(f"argonne.{where}", fail)
+    error = RuntimeError("a stage failed")
+    error.__cause__ = RuntimeError(said)
+    monkeypatch.setattr(f"argonne.{where}", Mock(side_effect=error))
     with pytest.raises(RunFailed, match=advice):
         pretrain(micro_batch_size=2)
     plan = RunState.read(here / "run").plan
