@@ -100,8 +100,8 @@ def test_a_run_that_the_second_release_began_and_never_saved_keeps_its_recipe(tm
 
 @same_normals
 @same_masks
-def test_a_new_run_takes_the_release_s_first_steps(tmp_path):
-    assert run_as_released("fresh", tmp_path)["stopped_at"] == 0
+def test_a_new_run_with_a_tied_head_takes_the_release_s_first_steps(tmp_path):
+    assert run_as_released("fresh", tmp_path, "--tie-embeddings")["stopped_at"] == 0
 
 
 @pytest.fixture(params=["classic", "modern"])

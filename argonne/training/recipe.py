@@ -10,6 +10,7 @@ from argonne.model.config import ArgonneConfig
 OptimizerName = Literal["adamw", "muon"]
 LrSchedule = Literal["cosine", "linear", "constant", "wsd"]
 
+_ADAMW_SHARE = 3 / 8  # of Muon's lr
 RECIPE_VERSION = 3  # a run keeps the version that it began under. 0.1.0 has 1, and 0.2.0 has 2
 
 
@@ -54,8 +55,8 @@ class Recipe:
         return self.embedding_lr / self.lr if self.embedding_lr else self.embedding_lr_multiple
 
     def weight_decay_at(self, lr_scale: float) -> float:
-        """Every matrix shrinks by the same share a step, or a high lr would soon erase the rows of rare tokens."""
-        return self.weight_decay if self.recipe_version < 3 else self.weight_decay / lr_scale
+        """The rule's multiple of the lr adds no decay, which would soon erase the rows of rare tokens."""
+        return self.weight_decay if self.embedding_lr else self.weight_decay / lr_scale
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The decay reaches its floor just after the last one, so that no step is wasted."""
@@ -67,7 +68,7 @@ class Recipe:
         return self.lr * (1 - (1 - self.min_lr_share) * (1 - left))
 
 
-# The rules start from `toy`, which is tuned: width 128, and 2M tokens in steps of 2,048, with Muon at 8e-3.
+# The rules start from `toy`, which is tuned: width 128, and 2M tokens in steps of 2,048, with Muon at 16e-3.
 
 
 def batch_size_for(tokens: float, usual_block_size: int, block_size: int) -> int:
@@ -85,18 +86,16 @@ def rescaled_batch_size(batch_size: int, usual_block_size: int, block_size: int)
 def lr_for(optimizer: OptimizerName, config: ArgonneConfig, batch_tokens: int, steps: int) -> float:
     """The peak lr, to two digits. It falls with the width and a long run's length, and rises with the batch."""
     tokens = batch_tokens * max(steps, 1000)  # fewer steps are no reason for a higher lr
-    lr = min(0.02, 8e-3 * (128 / config.n_embd) * (batch_tokens / 2048) ** 0.5 * min(1, 25e6 / tokens) ** (1 / 3))
-    if optimizer == "adamw":
-        lr *= 3 / 4 if config.qk_norm else 3 / 8  # without QK-norm, a high lr lets attention's logits grow
-    elif config.arch == "fast":
-        lr *= 3 / 2
-    return float(f"{lr:.2g}")
+    highest = 2 if config.embedding_norm else 1  # in a short run, a model with a normed embedding takes twice the lr
+    by_length = min(highest, (25e6 / tokens) ** (1 / 3))
+    lr = min(0.02 * highest, 8e-3 * (128 / config.n_embd) * (batch_tokens / 2048) ** 0.5 * by_length)
+    return float(f"{lr if optimizer == 'muon' else lr * _ADAMW_SHARE:.2g}")
 
 
 def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:
     """For a normed embedding. A looked-up row has no fan-in, so its lr need not fall with the width."""
     multiple = min(max(n_embd / 64, 1), 8)
-    return multiple if optimizer == "muon" else multiple * 8 / 3
+    return multiple if optimizer == "muon" else multiple / _ADAMW_SHARE
 
 
 def longest_warmup_for(n_embd: int) -> int:

@@ -67,7 +67,7 @@ def entry_of(corpus: Path, size: Size, side: Side, tokens: float, multiple: floa
     entry = Entry(corpus, {**size.flags, **side.flags}, round(tokens), lr=0)
     step_tokens = entry.batch_size * CONTEXT
     optimizer = side.flags.get("optimizer", "muon")
-    config = ArgonneConfig(n_head=2, n_embd=size.flags["n_embd"], arch=side.flags.get("arch", "modern"), qk_norm=True)
+    config = ArgonneConfig(n_head=2, n_embd=size.flags["n_embd"], embedding_norm="tie_embeddings" not in side.flags)
     ruled = lr_for(optimizer, config, step_tokens, entry.tokens // step_tokens)
     return replace(entry, lr=multiple * ruled)
 

@@ -33,6 +33,7 @@ def make_optimizer(named_parameters, lr):
     return torch.optim.SGD([p for name, p in named_parameters if not name.startswith("blocks")], lr=lr)
 """
 P, FIRST = {"plugin": "p.py"}, "model.blocks[0]"
+FLIPPED = "model.head.register_forward_hook(lambda head, inputs, y: y.flip(1))"
 SCALED = """
 import torch
 class Scaled(torch.nn.Module):
@@ -92,8 +93,11 @@ PLUGINS = [
           given=write("p.py", "import torch\n" + OUTSIDE_BLOCKS)),
     *case(train, {"plugin": "p.py"}, "Use --n-layer", {"plugin": None, "n_layer": 2},
           given=write("p.py", EDIT + "del model.blocks[0]\n")),
-    *case(train, {"plugin": "p.py"}, "Add --no-tie-embeddings", {"tie_embeddings": False},
-          given=write("p.py", EDIT + "model.head.output = torch.nn.Sequential(model.head.output)\n")),
+    *case(train, P | {"tie_embeddings": True}, "Add --no-tie-embeddings", {"tie_embeddings": False},
+          given=editing("model.head.output = torch.nn.Linear(16, model.config.vocab_size)")),
+    *case(train, P, "set model.causal = False", editing(f"model.causal = False; {FLIPPED}"), given=editing(FLIPPED)),
+    *case(train, {"plugin_args": ["a=1"]}, "Add --plugin FILE", P,
+          given=write("p.py", PRELU.replace("(model)", "(model, a=0)", 1))),
     *case(train, P, "put a new nn.Parameter in its place",
           editing("model.head.norm.weight = torch.nn.Parameter(torch.full([16], 0.5))"),
           given=editing("torch.nn.init.constant_(model.head.norm.weight, 0.5)")),
