@@ -15,7 +15,7 @@ from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware, default_threads, detect
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, Precision, stages_per_worker
-from argonne.planner.search import why_no_cuda_graphs, why_no_fp8
+from argonne.planner.search import why_no_cuda_graphs, why_no_fp8, why_no_schedule
 from argonne.training.heartbeat import Message
 
 REST = "the workers that the other degrees leave"
@@ -161,6 +161,8 @@ def list_cases(hardware: Hardware, workers: int) -> list[Case]:
             if variant != PLAIN and speedup in _NOT_WITH_VARIANTS:
                 continue
             plan = replace(base, **switches)
+            if plan.precision == "fp8" and why_no_cuda_graphs(work, plan, hardware):  # fp8 needs no graphs
+                plan = replace(plan, cuda_graphs=False)
             column = speedup.format(precision=precision)
             if _is_allowed(plan, work, hardware):
                 cases[layout, column] = Case(layout, column, plan, variant)
@@ -179,15 +181,19 @@ def _lay_out(plain: Plan, degrees: dict[str, Any], work: Workload, workers: int)
     repeats_another_row = rest < 2 and REST in degrees.values() and plan.tp * plan.cp == 1
     if left_over or not rest or repeats_another_row or plan.ranks_per_stage % plan.ep:
         return None
+    if plan.fsdp_group and (plan.dp == plan.fsdp_group or plan.dp % plan.fsdp_group):
+        return None
     stages = split_model(work.config, plan.pp * stages_per_worker(plan.schedule))
     micro_batches = work.batch_size // (plan.dp * plan.micro_batch_size) if plan.pp > 1 else 1
     return replace(plan, cuts=(0, *(parts.stop for parts in stages)), micro_batches=micro_batches)
 
 
 def _is_allowed(plan: Plan, work: Workload, hardware: Hardware) -> bool:
-    if plan.precision == "fp8" and (not hardware.fp8 or why_no_fp8(work, plan.fsdp)):
+    if plan.precision == "fp8" and (not hardware.fp8 or why_no_fp8(work)):
         return False
-    return not (plan.cuda_graphs and why_no_cuda_graphs(work, plan))
+    if why_no_schedule(plan.schedule, hardware):
+        return False
+    return not (plan.cuda_graphs and why_no_cuda_graphs(work, plan, hardware))
 
 
 def describe_speeds(speeds: list[Speeds]) -> str:

@@ -38,7 +38,7 @@ def test_every_layout_takes_every_worker_and_every_speedup_that_it_can(name, wor
     spread = [row for layout, row in table.items() if check.LAYOUTS[layout]]
     assert {plan.workers for row in spread for plan in row.values()} == {workers}
     assert list(table["zero-bubble"]) == ["fp32", "fp32, graphs", "bf16", "+ compile", "+ graphs", "+ fp8"]
-    assert list(table["FSDP"]) == ["fp32", "bf16", "+ compile"]
+    assert list(table["FSDP"]) == ["fp32", "bf16", "+ compile", "+ fp8"]
     assert list(table["1f1b with both"]) == ["fp32", "fp32, graphs", "+ compile", "+ graphs"]
 
 

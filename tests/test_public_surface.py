@@ -40,7 +40,8 @@ RUN = (
     "activation-checkpointing threads precision compile no-compile log-every eval-every sample-every sample-prompt "
     "checkpoint-every checkpoint-minutes keep-checkpoints shard-above rollback-spikes time-limit hang-timeout "
     "max-restarts on-exit track push-to-hub push-checkpoints public cuda-graphs deterministic profile eval-tasks "
-    "batch-tokens embedding-lr small-head-init branch-from yarn plugin z-loss"
+    "batch-tokens embedding-lr small-head-init branch-from yarn plugin z-loss "
+    "plugin-args window full-attention-every embedding-norm fsdp-group network gpus-per-node"
 )
 FLAGS = {
     "train": f"{RUN} preset init-from",
@@ -81,7 +82,8 @@ def test_the_version():
 
 def test_the_package_s_names_and_the_config_s_defaults():
     assert all(
-        callable(getattr(argonne, name)) for name in ("ArgonneConfig", "ArgonneModel", "load", "fit", "add_loss")
+        callable(getattr(argonne, name))
+        for name in ("ArgonneConfig", "ArgonneModel", "load", "fit", "add_loss", "training_only")
     )
     config = argonne.ArgonneConfig()
     shape = config.vocab_size, config.block_size, config.n_layer, config.n_head, config.n_embd, config.dropout

@@ -85,8 +85,7 @@ def _lacks_grouped_kernel(work: Workload, precision: Precision) -> bool:
     return bool(work.config.n_experts) and precision in ("fp32", "fp16")
 
 
-def why_no_fp8(work: Workload, fsdp: bool = False) -> str | None:
-    """The answer is the same with `fsdp`, which gathers the weights in bf16 and quantizes them at each use."""
+def why_no_fp8(work: Workload) -> str | None:
     if work.tuning.lora or not any(part.trained_matrices for part in work.parts[1:-1]):
         return "fp8 is for training the blocks' own matrices, which are frozen here. Use --precision bf16."
     if work.block_size % 16 or work.config.n_embd % 16:

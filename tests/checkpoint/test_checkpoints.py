@@ -116,10 +116,11 @@ def test_pruning_keeps_the_newest_and_the_spared(stored, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "checkpoint_step_2.pth"), (1, "checkpoint_step_4"), (2, "checkpoint_step_4")]
+    ("version", "name"),
+    [(1, "checkpoint_step_2.pth"), (1, "checkpoint_step_4"), (2, "checkpoint_step_4"), (3, "checkpoint_step_4")],
 )
 def test_a_run_in_each_format_goes_on_as_it_did(tmp_path, version, name):
-    """Each fixture is a six-step run, less its last checkpoint. Step 4 is two workers' shards: stages, or tp and ep."""
+    """Each fixture is a six-step run, less its last checkpoint. Step 4 is two workers' shards: of stages, tp or ep."""
     fixture = RUN.with_name(f"run-v{version}")
     out = shutil.copytree(fixture / "run", tmp_path / "run")
     if name.endswith(".pth"):
