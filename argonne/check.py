@@ -11,11 +11,11 @@ from argonne.cli import parse, run
 from argonne.console import format_duration, log, plural, printable
 from argonne.launch.check_job import PLAIN, CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.supervisor import run_workers
-from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware, default_threads, detect
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, Precision, stages_per_worker
 from argonne.planner.search import why_no_cuda_graphs, why_no_fp8, why_no_schedule
+from argonne.planner.workload import Workload
 from argonne.training.heartbeat import Message
 
 REST = "the workers that the other degrees leave"

@@ -8,8 +8,8 @@ from argonne import finetune
 from argonne.errors import UserError
 from argonne.launch.new_run import from_scratch
 from argonne.launch.run import launch
-from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import parse_hardware
+from argonne.planner.workload import Workload
 from tests.interop.tiny_bases import IDS, load_stock, load_with_peft, save_base
 from tests.runs import assert_same_training, column, train
 from tests.test_pairwise import TUNING

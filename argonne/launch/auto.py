@@ -6,8 +6,9 @@ It goes by counts and never by timings, so that it picks the same model every ti
 import numpy as np
 
 from argonne.model.config import ArgonneConfig
-from argonne.planner.cost_model import Workload, speeds_of
+from argonne.planner.cost_model import speeds_of
 from argonne.planner.hardware import Hardware
+from argonne.planner.workload import Workload
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, layered, only
 from argonne.settings.options import ModelOptions
 from argonne.settings.presets import LADDER, nearest, preset, with_fitting_heads

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from argonne.model.config import ArgonneConfig
-from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware
 from argonne.planner.plan import Plan
+from argonne.planner.workload import Workload
 
 # FlexAttention works in blocks of 128. Five are the fewest in which a window that ends inside one leaves the last
 # queries a block to skip, a partial one and a full one.

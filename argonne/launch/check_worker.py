@@ -24,9 +24,9 @@ from argonne.parallel.devices import DTYPES, release_memory, set_device
 from argonne.parallel.engine import Engine
 from argonne.parallel.gradients import Shard
 from argonne.parallel.mesh import Mesh
-from argonne.planner.cost_model import Workload
 from argonne.planner.hardware import Hardware, default_threads
 from argonne.planner.plan import Plan
+from argonne.planner.workload import Workload
 from argonne.records import from_dict
 from argonne.training.heartbeat import SupervisorPipe, open_pipe
 from argonne.training.optimizer import Optimizer, uses_muon

@@ -22,9 +22,9 @@ from argonne.interop.hf_config import hf_family
 from argonne.launch.auto import auto_preset
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, RopeScaling, Yarn
 from argonne.model.tuning import Tuning
-from argonne.planner.cost_model import EditedModel
 from argonne.planner.hardware import Hardware
 from argonne.planner.partition import require_parts
+from argonne.planner.workload import EditedModel
 from argonne.plugin import Plugin
 from argonne.settings.finetune import TuningOptions, resolve_tuning
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, group, layered, only

@@ -27,11 +27,11 @@ from argonne.launch.pushes import announce_pushes, check_pushes, push_finished
 from argonne.launch.released import as_begun, as_its_release_wrote
 from argonne.launch.summary import check_memory, dry_run_json, dry_run_text, summary
 from argonne.launch.trackers import check_trackers
-from argonne.planner.cost_model import Workload
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import Hardware, default_threads
 from argonne.planner.plan import DEGREES, Plan, Precision
 from argonne.planner.search import Request, choose_plan, why_no_compile, why_no_cuda_graphs
+from argonne.planner.workload import Workload
 from argonne.plugin import Plugin
 from argonne.records import from_dict
 from argonne.settings.flags import Flags, given, group, only

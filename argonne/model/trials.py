@@ -110,15 +110,16 @@ def check_parts(model: GPT) -> bool:
     return False
 
 
-def check_source(config: ArgonneConfig, pipelined: bool) -> None:
+def check_source(config: ArgonneConfig, pipelined: bool) -> bool:
     """`check_parts` for an edit to argonne/model/ itself, on a narrow model of the same design.
 
-    It also refuses an edit to a method of the whole model that this run would not call.
+    It also refuses an edit to a method of the whole model that this run would not call. Returns whether the model is
+    seen to run its blocks in turn, and no more.
     """
     sizes = {"vocab_size": 64, "block_size": _SHORT, "n_embd": 8 * config.n_head, "head_dim": 8, "mlp_width": 16}
     model = build_model(replace(config, **sizes), Tuning(), seed=0)  # type: ignore[arg-type]
     if not check_parts(model):
-        return
+        return False
     ids, targets = (random_ids(model.config, 2, _SHORT, key) for key in ("ids", "targets"))
     with noise_for_weights(model.eval()), same_random_numbers():
         hidden, _ = model.hidden_states(ids, targets)
@@ -133,11 +134,13 @@ def check_source(config: ArgonneConfig, pipelined: bool) -> None:
             raise _not_causal("GPT.embed or GPT.hidden_states")
         inputs = model.embed(model.layer_inputs(ids, targets, None, None))
         x = reduce(lambda x, block: block(x, inputs), model.blocks, inputs.embeddings)
-        if pipelined and not _same([hidden], [cast(Tensor, x)]):
+        in_turn = _same([hidden], [cast(Tensor, x)])
+        if pipelined and not in_turn:
             raise UserError(
                 "GPT.hidden_states does more than run the blocks in turn, so stages can't share it. Move the change "
                 f"into the embedding, a block or the head, or use --pp 1. {_IN_ARGUMENTS}"
             )
+    return in_turn
 
 
 def logits_to_store(model: GPT) -> tuple[float, ...] | None:

@@ -42,11 +42,13 @@ class Engine:
         is_unsplit: Callable[[str, nn.Parameter], bool],
         z_loss: float = 0.0,
         has_plugin: bool = False,
+        blocks_run_in_turn: bool = True,
     ) -> None:
         """`model` is on the meta device. Its parameters take their values from `weights`, or else from `seed`.
 
         `is_unsplit` says whether the optimizer needs a parameter whole on one rank. A plugin may read any weight in
-        full precision, so with one the replicas exchange them in fp32, and not in the compute dtype.
+        full precision, so with one the replicas exchange them in fp32, and not in the compute dtype. Unless
+        `blocks_run_in_turn`, no gradient is known to be complete before the backward pass ends.
         """
         self.config, self.plan, self.mesh = model.config, plan, mesh
         self.timeline = Timeline(mesh.device)
@@ -65,7 +67,7 @@ class Engine:
         tied_group = mesh.embedding_group(plan) if model.config.tie_embeddings else None
         self.gradients = Gradients(self.parameters, self.placements, mesh, tied_group, unsplit)
         self._prepare_linears(dtype, has_plugin)
-        self._overlaps = plan.ranks_per_stage > 1 and not plan.fsdp
+        self._overlaps = plan.ranks_per_stage > 1 and not plan.fsdp and blocks_run_in_turn
         self._loss_scale = torch.ones((), device=mesh.device)  # a tensor, since a graph would freeze a number
         for index, stage in self.stages.items():
             stage.loss_scale, stage.z_loss = self._loss_scale, z_loss

@@ -5,17 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argonne.planner.cost_model import (
-    MUON_ROUND_BYTES,
-    Costs,
-    Mode,
-    Part,
-    Workload,
-    axis_collectives,
-    shard_of,
-    uses_muon,
-)
+from argonne.planner.cost_model import MUON_ROUND_BYTES, Costs, Mode, axis_collectives, shard_of
 from argonne.planner.links import Collective, Operation
+from argonne.planner.workload import Part, Workload, uses_muon
 
 _BUCKET_BYTES = 2**25  # of ZeRO-1's fp32 gradients
 _IN_BACKWARD: dict[Operation, Operation] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}

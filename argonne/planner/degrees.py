@@ -1,7 +1,7 @@
 """Which degrees of tensor, context and expert parallelism a model can take."""
 
-from argonne.planner.cost_model import Workload
 from argonne.planner.plan import Precision
+from argonne.planner.workload import Workload
 
 
 def why_not_degrees(work: Workload, precision: Precision, tp: int, cp: int, ep: int) -> str | None:

@@ -12,7 +12,6 @@ from argonne.planner.cost_model import (
     Costs,
     Mode,
     Speeds,
-    Workload,
     distinct_costs,
     muon_scratch,
     part_costs,
@@ -24,6 +23,7 @@ from argonne.planner.links import Collective, Operation
 from argonne.planner.partition import running_sums
 from argonne.planner.plan import Plan, Schedule, is_zero_bubble, runs_in_rounds, stage_ranks, stages_per_worker
 from argonne.planner.simulator import Kind, Span, in_flight, max_in_flight, run_seconds, simulate
+from argonne.planner.workload import Workload
 
 HEADROOM = 0.08  # the share of the free memory that a plan leaves for this estimate's errors
 

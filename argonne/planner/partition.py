@@ -9,8 +9,9 @@ import numpy as np
 
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
-from argonne.planner.cost_model import Mode, Workload, part_costs, speeds_of
+from argonne.planner.cost_model import Mode, part_costs, speeds_of
 from argonne.planner.hardware import parse_hardware
+from argonne.planner.workload import Workload
 
 MAX_LAYERS = 1024
 

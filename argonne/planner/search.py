@@ -10,13 +10,14 @@ from itertools import chain, combinations, groupby, product
 from typing import NamedTuple, TypeVar
 
 from argonne.errors import UserError
-from argonne.planner.cost_model import Workload, has_grouped_kernel
+from argonne.planner.cost_model import has_grouped_kernel
 from argonne.planner.degrees import why_not_degrees
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import Hardware, default_threads
 from argonne.planner.partition import max_stages, require_parts
 from argonne.planner.plan import DEGREES, Plan, Precision, Schedule, stages_per_worker
 from argonne.planner.ranking import MARGIN, Outline, fastest_fitting, nearest_to_fitting
+from argonne.planner.workload import Workload
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from argonne.data.tasks import Task
 from argonne.data.tokenizer import Tokenizer
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Tuning
-from argonne.planner.cost_model import EditedModel, Workload
 from argonne.planner.hardware import Hardware
 from argonne.planner.plan import Plan
+from argonne.planner.workload import EditedModel, Workload
 from argonne.plugin import Plugin
 from argonne.training.divergence import LossScale, SpikeDetector
 from argonne.training.recipe import Recipe

@@ -142,7 +142,7 @@ class RunState:
     plan: Plan
     plan_key: str
     finished_step: int | None = None
-    format_version: int = 2
+    format_version: int = 3
 
     def write(self, out: Path) -> None:
         write_text(out / "run.json", json.dumps(asdict(self), indent=2) + "\n")

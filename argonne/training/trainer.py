@@ -236,11 +236,13 @@ class Trainer:
             self.progress = progress = from_dict(Progress, checkpoint.header.state["progress"] if checkpoint else {})
             progress.loss_scale = (progress.loss_scale or LossScale()) if job.plan.precision == "fp16" else None
             model, make = build_model(job.config, job.tuning, seed, self.plugin.edit_model), self.plugin.make_optimizer
-            check_source(job.config, job.plan.pp > 1)  # the command has tried a plugin's model, but imports no other
+            in_turn = check_source(job.config, job.plan.pp > 1)  # the command has tried only a plugin's model
             self.causal, tables = model.causal, table_names(model)
             is_unsplit = (lambda name, parameter: True) if make else partial(uses_muon, recipe, tables=tables)
             weights = _starting_weights(job, checkpoint)
-            self.engine = Engine(model, job.plan, self.mesh, weights, seed, is_unsplit, recipe.z_loss, bool(job.plugin))
+            self.engine = Engine(
+                model, job.plan, self.mesh, weights, seed, is_unsplit, recipe.z_loss, bool(job.plugin), in_turn
+            )
             self.expert_load = ExpertLoad(self.named_modules(), self.mesh)
             shards = self.engine.gradients.shards
             self.optimizer = (

@@ -28,6 +28,7 @@ from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
 from argonne.planner.plan import Plan
 from tests.model.models import assert_close, materialized, random_ids, randomize
+from tests.runs import assert_same_training, train
 
 MODERN = ArgonneConfig(50, 64, 2, 2, 16, arch="modern", qk_norm=True, mlp_width=16, embedding_norm=True)
 CONFIGS = {
@@ -262,3 +263,22 @@ def test_a_user_can_compile_the_whole_model_as_one_graph():
     compiled = partial(torch.compile(model, fullgraph=True, backend="eager"))
     for time in (64, 9, 20):
         assert_close(compiled(IDS[:, :time])[0], model(IDS[:, :time])[0])
+
+
+LOOPED = """
+from argonne.model import gpt
+def hidden_states(self, ids, targets=None, positions=None, cache=None, stock=gpt.GPT.hidden_states):
+    x, inputs = stock(self, ids, targets, positions, cache)
+    return next(iter(self.blocks))(x, inputs), inputs
+gpt.GPT.hidden_states = hidden_states
+"""
+
+
+@pytest.mark.slow
+def test_a_block_that_runs_twice_trains_on_replicas_as_in_one_process(story, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(LOOPED)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    flags = {"sample_every": 0, "zero_init": False}
+    one, two = (train(story, tmp_path / f"dp{dp}", dp=dp, **flags).out for dp in (1, 2))
+    assert_same_training(two, one)
+    assert not (one / "final").exists()

@@ -24,11 +24,11 @@ from argonne.model.tuning import Tuning
 from argonne.parallel.control import ControlGroup
 from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
-from argonne.planner.cost_model import Workload
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, stages_per_worker
+from argonne.planner.workload import Workload
 from argonne.training.optimizer import Optimizer, uses_muon
 from tests.parallel.scenarios import MUON, RECIPE
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from argonne.planner.cost_model import Workload
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.links import Collective, links_of
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, stages_per_worker
+from argonne.planner.workload import Workload
 from tests.launch.test_summary import planned
 from tests.planner.test_planner import LARGE, SMALL, plan_for
 from tools.bench.planner import TORCHTITAN, llama_tokens_per_gpu

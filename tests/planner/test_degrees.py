@@ -8,11 +8,11 @@ import pytest
 from argonne import train
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
-from argonne.planner.cost_model import Workload
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import Hardware, parse_hardware
 from argonne.planner.plan import Plan
 from argonne.planner.search import Request, choose_plan
+from argonne.planner.workload import Workload
 
 DENSE = ArgonneConfig(vocab_size=32768, block_size=8192, n_layer=2, n_head=16, n_embd=2048, arch="modern")
 SPARSE = replace(DENSE, n_experts=32, experts_per_token=2, mlp_width=2048, norm_topk_prob=True)

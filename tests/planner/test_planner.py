@@ -10,12 +10,13 @@ from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.planner import search
-from argonne.planner.cost_model import Mode, Workload, muon_scratch, muon_stack_size
+from argonne.planner.cost_model import Mode, muon_scratch, muon_stack_size
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.partition import describe_parts, partition, split_model
 from argonne.planner.ranking import MARGIN
 from argonne.planner.search import Request, choose_plan, next_best
+from argonne.planner.workload import Workload
 
 SMALL = ArgonneConfig(vocab_size=32768, block_size=1024, n_layer=12, n_head=12, n_embd=768, arch="modern")
 LARGE = ArgonneConfig(vocab_size=32768, block_size=2048, n_layer=32, n_head=32, n_embd=4096, arch="modern")

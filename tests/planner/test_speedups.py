@@ -10,7 +10,7 @@ from argonne import train
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
-from argonne.planner.cost_model import Workload
+from argonne.planner.workload import Workload
 from tests.planner.test_planner import LARGE, SMALL, plan_for
 
 LORA = Tuning(Lora(8, 16, 0, ("attention.query",)), unfrozen=())
