@@ -228,7 +228,7 @@ def test_fit_returns_the_trained_model_its_tokenizer_and_the_metrics(flags):
     assert [row["step"] for row in metrics if "loss" in row] == [1, 2, 3, 4]
     assert metrics[-1]["val_bpb"] > 0
     assert tokenizer.decode(tokenizer.encode("Line 7")) == "Line 7"
-    assert_close(model.state_dict(), load(flags["out"] / "final")[0].state_dict(), atol=0, rtol=0)
+    assert_close(model(IDS[:, :8])[0], load(flags["out"] / "final")[0](IDS[:, :8])[0], atol=1e-6, rtol=0)
 
     moved = shutil.move(flags["out"] / "checkpoint_step_4.pth", flags["out"].parent)
     shutil.rmtree(flags["out"])

@@ -30,7 +30,9 @@ def alone(story, tmp_path_factory):
 def test_a_preset_is_as_large_as_its_name_with_a_sixth_active(name, size):
     config = planned(preset=name)
     assert config.parameter_count == pytest.approx(size, rel=0.15)
-    assert 1 - config.idle_parameters / config.parameter_count == pytest.approx(1 / 6, rel=0.1)
+    assert 1 - config.idle_parameters / (config.parameter_count - config.lookup_parameters) == pytest.approx(
+        1 / 6, rel=0.1
+    )
 
 
 def test_flops_are_those_of_a_dense_model_as_wide_as_the_active_experts():

@@ -48,7 +48,7 @@ def in_transformers(folder):
 
 @torch.no_grad()
 def test_the_cache_gives_the_full_pass_s_logits():
-    model, ids = tiny_gpt("fast").eval(), random_ids(2, 16)
+    model, ids = tiny_gpt("fast", embedding_norm=True).eval(), random_ids(2, 16)
     forward, cache, logits = local_forward(model), KVCache(16), []
     for piece in ids.split([3, 1, 4] + [1] * 8, dim=1):
         logits.append(forward(piece, None, cache))
@@ -58,7 +58,7 @@ def test_the_cache_gives_the_full_pass_s_logits():
 
 @torch.no_grad()
 def test_a_packed_document_has_the_logits_that_it_has_alone():
-    model, ids, lengths = tiny_gpt("fast").eval(), random_ids(1, 16), [7, 1, 8]
+    model, ids, lengths = tiny_gpt("fast", embedding_norm=True).eval(), random_ids(1, 16), [7, 1, 8]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     alone = torch.cat([model(document)[0] for document in ids.split(lengths, dim=1)], dim=1)
     assert_logits(model(ids, None, positions)[0], alone)

@@ -85,7 +85,7 @@ def fold_embedding_norm(model: SavedModel) -> SavedModel:
     weights = model.weights
     readers: dict[str, Callable[[], Tensor]] = {name: partial(weights.__getitem__, name) for name in weights}
     if model.config.tie_embeddings:
-        readers[HEAD] = readers[EMBEDDING]
+        readers.setdefault(HEAD, readers[EMBEDDING])
     readers[EMBEDDING] = lambda: normed_rows(weights[EMBEDDING])
     config = replace(model.config, embedding_norm=False, tie_embeddings=False)
     return replace(model, config=config, weights=LazyWeights(readers))

@@ -88,10 +88,11 @@ def init_added_tensors(model: GPT, seed: int) -> None:
 
 def stored_tensors(model: GPT) -> dict[str, Tensor]:
     """The parameters and persistent buffers, each once. A tied head goes by the embedding's name, on any stage."""
-    tied = tied_names(model)
+    tied, tensors = tied_names(model), model.state_dict(keep_vars=True)
     first_names: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(tensor, tied.get(name, name))
+    for name, tensor in tensors.items():
+        is_still_tied = name in tied and tensors.get(tied[name], tensor) is tensor
+        first_names.setdefault(tensor, tied[name] if is_still_tied else name)
     return {name: tensor for tensor, name in first_names.items()}
 
 

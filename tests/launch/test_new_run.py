@@ -103,9 +103,16 @@ def test_heads_fit_what_is_given(name, flags, heads):
     assert (config.n_head, config.n_kv_head) == heads
 
 
+def test_auto_takes_no_table_for_compute():
+    for tokens in (10**7, 10**9):
+        fast, modern = (auto(tokens, parse_hardware("8xH100"), arch=arch) for arch in ("fast", "modern"))
+        assert (fast[0].n_embd, fast[1].steps) == (modern[0].n_embd, pytest.approx(modern[1].steps, rel=0.001))
+
+
 def test_auto_grows_with_the_text_and_the_hardware():
     node = parse_hardware("8xH100")
-    sizes = [auto(10**6 * 4**power, node)[0].parameter_count for power in range(9)]
+    configs = [auto(10**6 * 4**power, node)[0] for power in range(9)]
+    sizes = [config.parameter_count - config.lookup_parameters for config in configs]
     assert sizes == sorted(sizes) and any(1.5 * 358e6 > size > 1.2 * 358e6 for size in sizes)  # between two presets
     assert auto(10**11, CPU)[0].parameter_count < auto(10**11, parse_hardware("T4"))[0].parameter_count < sizes[-1]
 

@@ -57,7 +57,8 @@ def test_a_cpu_refuses_to_train_what_it_will_only_warn_of_planning(story, tmp_pa
 def test_a_dry_run_gives_mfu_gpu_hours_and_other_layouts(capsys):
     arguments = "--preset 125m --hardware 2xH100 --steps 1000"
     plan = planned(capsys, arguments)
-    flops = 128 * 2048 * (6 * plan["parameters"] + 6 * 14 * 768 * 2048)  # a step's matmuls and causal attention
+    multiplied = plan["parameters"] - 32768 * 768  # the embedding is only looked up
+    flops = 128 * 2048 * (6 * multiplied + 6 * 14 * 768 * 2048)  # a step's matmuls and causal attention
     for layout in (plan, *plan["other_layouts"]):
         assert layout["mfu"] == pytest.approx(flops / layout["step_seconds"] / (2 * 989e12), rel=1e-3)
         assert layout["gpu_hours"] == pytest.approx(2 * 1000 * layout["step_seconds"] / 3600)

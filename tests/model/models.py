@@ -17,7 +17,7 @@ KINDS = {
     "classic-tied": ArgonneConfig(**_SIZE | {"vocab_size": 51}, tie_embeddings=True, gelu="tanh"),
     "modern": ArgonneConfig(**_SIZE, arch="modern", n_kv_head=2, tie_embeddings=True),
     "modern-qk-norm": ArgonneConfig(**_SIZE, arch="modern", n_kv_head=1, head_dim=10, qk_norm=True, mlp_width=30),
-    "fast": ArgonneConfig(**_SIZE, arch="fast", n_kv_head=2, qk_norm=True, embedding_norm=True, window=5),
+    "fast": ArgonneConfig(**_SIZE, arch="fast", n_kv_head=2, qk_norm=True, window=5),
     "modern-biased": ArgonneConfig(**_SIZE, arch="modern", qkv_bias=True, rope_scaling=RopeScaling(8, 1, 4, 32)),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)

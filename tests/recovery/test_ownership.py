@@ -11,10 +11,11 @@ import pytest
 import torch
 import yaml
 
-from argonne import cli, export, load, report
+from argonne import cli, export, report
 from argonne.checkpoint.format import list_checkpoints, read_log
-from argonne.checkpoint.load import read_checkpoint
+from argonne.checkpoint.load import open_model, read_checkpoint
 from argonne.errors import RunFailed, UserError
+from argonne.interop.saved_model import fold_embedding_norm
 from argonne.launch.monitor import Monitor
 from argonne.launch.run import run_from_keywords
 from argonne.reporting.runs import read_runs
@@ -49,8 +50,12 @@ def settings(path):
     return yaml.safe_load(Path(path).read_text())
 
 
+def exported_weights(source):
+    return dict(fold_embedding_norm(open_model(source)).weights)
+
+
 def assert_same_model(source, expected):
-    torch.testing.assert_close(load(source)[0].state_dict(), expected, atol=1e-6, rtol=0)
+    torch.testing.assert_close(exported_weights(source), expected, atol=1e-6, rtol=0)
 
 
 def test_a_config_kept_in_its_run_s_folder_is_untouched_and_the_same_command_resumes():
@@ -152,7 +157,7 @@ def move_together():
 def test_a_fine_tune_outlives_what_happens_to_its_base_s_run(model, harm, released):
     pretrain()
     tune(model=model)
-    expected = load("tuned/final")[0].state_dict()
+    expected = exported_weights("tuned/final")
     for path in Path("tuned").glob("base-*") if released else ():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     harm()
@@ -179,9 +184,9 @@ def test_a_chain_of_fine_tunes_outlives_an_export_over_its_first_base_and_the_lo
     with pytest.raises(UserError, match="the fine-tune beside it needs"):
         export.main(["run", "--out", str(kept)])
     export_over()
-    assert_same_model("tuned/adapter", load("tuned/final")[0].state_dict())
+    assert_same_model("tuned/adapter", exported_weights("tuned/final"))
     shutil.rmtree("tuned")
-    assert_same_model("second", load("second/final")[0].state_dict())
+    assert_same_model("second", exported_weights("second/final"))
 
 
 @pytest.mark.slow
@@ -196,7 +201,7 @@ def test_an_export_sets_another_program_s_model_aside_where_its_fine_tune_finds_
         export.main(["tuned/final", "--out", "theirs"])
     assert capsys.readouterr().err.count("They are now in") == 1
     assert Path("theirs/replaced/model.safetensors").read_bytes() == weights
-    assert_same_model("tuned", load("tuned/final")[0].state_dict())
+    assert_same_model("tuned", exported_weights("tuned/final"))
 
 
 @pytest.mark.slow
@@ -232,7 +237,7 @@ def test_extending_a_wsd_run_keeps_its_adapter_and_the_start_of_its_decay():
     assert Path("tuned/adapter.of-4-steps/adapter_model.safetensors").read_bytes() == adapter
     assert Path("tuned", CHECKPOINT_2).read_bytes() == start
     assert {2, 5, 8, 16} <= set(list_checkpoints(Path("tuned"))) and resumes("tuned") == [2, 5]
-    assert_same_model("tuned/adapter.of-4-steps", load("tuned/final.of-4-steps")[0].state_dict())
+    assert_same_model("tuned/adapter.of-4-steps", exported_weights("tuned/final.of-4-steps"))
 
 
 @pytest.mark.slow
