@@ -22,6 +22,7 @@ from argonne.interop.saved_model import LazyWeights, SavedModel
 from argonne.model.build import (
     Materializer,
     apply_design,
+    edited_parts,
     init_added_tensors,
     on_meta_device,
     saved_tensors,
@@ -218,8 +219,7 @@ def as_stock(model: ArgonneModel) -> SavedModel:
     tensors = {stock_name(model, name): t for name, t in stored_tensors(model).items() if name not in unexported}
     weights = LazyWeights({name: tensor.detach().cpu for name, tensor in tensors.items()})
     saved, config = SavedModel(model.config, weights, model.tokenizer), model.config
-    with on_meta_device():
-        unchanged = _structure(model) == _structure(apply_design(GPT(config)))
+    unchanged = not edited_parts(model, ignored_hook=_move_inputs)
     mismatch = describe_mismatch(tensors, config.parameter_shapes())
     if mismatch and is_edited(model):
         raise UserError(f"the plugin's model has no Hugging Face equivalent, since it changes the tensors. {mismatch}")
@@ -237,17 +237,6 @@ def as_stock(model: ArgonneModel) -> SavedModel:
             "To keep it, save its state_dict() with torch.save."
         )
     return saved
-
-
-def _structure(model: GPT) -> list[object]:
-    """All that can make the same weights give other logits: each module's class, hooks and plain attributes."""
-
-    def describe(module: nn.Module) -> object:
-        hooks = [hook for hook in module._forward_pre_hooks.values() if hook is not _move_inputs]
-        attributes = {name: repr(value) for name, value in vars(module).items() if not name.startswith("_")}
-        return type(module), hooks, list(module._forward_hooks), attributes | {"training": None}
-
-    return [describe(module) for child in model.children() for module in child.modules()]
 
 
 def _move_inputs(module: nn.Module, arguments: tuple[Tensor | LayerInputs, ...]) -> tuple[Any, ...]:

@@ -204,6 +204,7 @@ def borrow_a_parameter(model):
         (hook("head", lambda _, inputs, y: y - y.mean(dim=1, keepdim=True)), "head is not causal"),
         (hook("blocks.0.attention", lambda _, given, x: x + given[1].targets[..., None]), "attention is not causal"),
         (hook("blocks.0.mlp", lambda mlp, _, x: x.flip(1) if mlp.training else x), "mlp is not causal"),
+        (hook("blocks.1", lambda _, inputs, x: x + x.roll(-1, dims=1)), r"blocks\.1 is not causal"),
         (keep_ids_in_a_global, r"blocks\.2\.mlp depends on more than.*inputs\.ids"),
         (keep_states_on_a_module, r"blocks\.2\.mlp depends on more than"),
         (borrow_a_parameter, r"computes with blocks\.0\.mlp\.norm\.weight"),

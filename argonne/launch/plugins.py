@@ -120,7 +120,7 @@ def _refuse_unsupported(resolved: ResolvedConfig) -> None:
 
 def _with_edit(resolved: ResolvedConfig, plugin: Plugin) -> ResolvedConfig:
     from argonne.checkpoint.load import open_origin, read_checkpoint  # these import torch
-    from argonne.model.build import build_model, saved_tensors
+    from argonne.model.build import build_model, edited_parts, saved_tensors
     from argonne.model.edit import stock_name
     from argonne.model.trials import check_parts, logits_to_store, require_stored_logits
     from argonne.parallel.measure import measure_edit
@@ -140,7 +140,7 @@ def _with_edit(resolved: ResolvedConfig, plugin: Plugin) -> ResolvedConfig:
         used = {name if name in stored else stock_name(model, name) for name in shapes} & stored
         new, dropped = plural(len(shapes) - len(used), "new tensor"), len(stored - used)
         log(f"edit_model: {new}; {dropped} of the starting model's {len(stored)} are not used")
-    check_parts(model)
+    check_parts(model, edited_parts(model))
     plugin = replace(plugin, logits=logits_to_store(model))
     return replace(resolved, plugin=plugin, edit=measure_edit(model, resolved.recipe.block_size))
 

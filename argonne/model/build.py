@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from argonne.errors import UserError
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, named_tensors, stock_name, tied_names, training_only_names
+from argonne.model.edit import Edit, apply_edit, named_tensors, parts_of, stock_name, tied_names, training_only_names
 from argonne.model.fast import make_fast
 from argonne.model.gpt import GPT, Block, Embedding, Head
 from argonne.model.lora import LoRALinear, initial_adapter_value
@@ -84,6 +85,25 @@ def init_added_tensors(model: GPT, seed: int) -> None:
             for name in names:
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, values[name])
+
+
+def edited_parts(model: GPT, ignored_hook: object = None) -> set[int]:
+    """The indices of those `parts_of` the model that differ from the design's in a class, a hook or an attribute."""
+
+    def describe(module: nn.Module) -> object:
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        attributes = {name: repr(value) for name, value in vars(module).items() if not name.startswith("_")}
+        return type(module), [hook for hook in hooks if hook is not ignored_hook], attributes | {"training": None}
+
+    def describe_parts(whole: GPT) -> list[object]:
+        parts = [[] if part is None else list(map(describe, part.modules())) for _, part in parts_of(whole)]
+        blocks = [describe(block) for block in whole.blocks for _ in range(2)]
+        return list(zip(parts, [None, *blocks, None], strict=True))
+
+    with on_meta_device():
+        stock = describe_parts(apply_design(GPT(model.config)))
+    pairs = zip_longest(describe_parts(model), stock)
+    return {index for index, (found, expected) in enumerate(pairs) if found != expected}
 
 
 def stored_tensors(model: GPT) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ A part may read later tokens. It may depend on more than its arguments and its o
 interleaves micro-batches, read another's. Or the code may no longer be that which a stored run was trained with.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, cast
@@ -92,14 +92,17 @@ class _Call:
     results: list[Tensor]
 
 
-def check_parts(model: GPT) -> bool:
-    """Refuse a part that is not causal or not self-contained. Returns False, and warns, if it can't run on a CPU."""
+def check_parts(model: GPT, sublayers: Container[int] | None = None) -> bool:
+    """Refuse a part that is not causal or not self-contained. Returns False, and warns, if it can't run on a CPU.
+
+    With `sublayers`, which are indices in `parts_of`, the other attentions and MLPs are left out.
+    """
     failure = None
     for time in dict.fromkeys([min(_SHORT, model.config.block_size), model.config.block_size]):
         try:
             with noise_for_weights(model):
                 for training in (False, True):
-                    _check(model.train(training), time)
+                    _check(model.train(training), _parts(model, sublayers), time)
             return True
         except UserError:
             raise
@@ -165,13 +168,12 @@ def require_stored_logits(model: GPT, stored: PluginRecord | None) -> None:
         )
 
 
-def _check(model: GPT, time: int) -> None:
+def _check(model: GPT, parts: dict[int, _Part], time: int) -> None:
     """Run two batches that begin alike, and differ from some position on and in all their targets."""
     ids, targets, changes = (random_ids(model.config, 3, time, key) for key in ("ids", "targets", "changes"))
     shared = torch.arange(time) < torch.tensor([[1], [time // 2 - 1], [time - 1]])
     vocab = model.config.vocab_size
     changes = 1 + changes % max(vocab - 1, 1)
-    parts = _parts(model)
     try:
         first = list(_calls(model, parts, ids, targets))
         other_ids, other_targets = ids.where(shared, (ids + changes) % vocab), (targets + changes) % vocab
@@ -203,11 +205,16 @@ def _not_causal(name: str) -> UserError:
     )
 
 
-def _parts(model: GPT) -> dict[int, _Part]:
+def _parts(model: GPT, sublayers: Container[int] | None) -> dict[int, _Part]:
+    units = parts_of(model)
+    for layer, block in enumerate(model.blocks):
+        if block._forward_hooks or block._forward_pre_hooks or "forward" in vars(block):  # its halves would skip those
+            units[2 * layer + 1 : 2 * layer + 3] = [(f"blocks.{layer}", block), ("", None)]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     parts = {}
-    for index, (prefix, module) in enumerate(parts_of(model)):
-        if module is not None:
+    for index, (prefix, module) in enumerate(units):
+        is_wanted = sublayers is None or index in sublayers or prefix in ("embedding", "head")
+        if module is not None and is_wanted:
             own = set(map(id, module.parameters()))
             parts[index] = _Part(prefix, module, {key: name for key, name in names.items() if key not in own})
     return parts

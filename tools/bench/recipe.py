@@ -88,7 +88,7 @@ def tune(name: str, size: Size, corpus: Path, work: Path) -> tuple[list[tuple[st
 
 def race(size: Size, corpus: Path, multiples: Mapping[str, float], work: Path) -> dict[str, tuple[list[float], float]]:
     """Each side's loss for each seed, and the share of the baseline's tokens at which its mean would equal that's."""
-    entries = {}
+    entries: dict[tuple[str, int], Entry] = {}
     for name, side in SIDES.items():
         entry = entry_of(corpus, size, side, side.share * size.tokens, multiples.get(name, 1.0))
         entries |= {(name, seed): replace(entry, seed=seed) for seed in range(size.seeds)}
