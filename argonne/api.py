@@ -22,6 +22,7 @@ from argonne.interop.saved_model import LazyWeights, SavedModel
 from argonne.model.build import (
     Materializer,
     apply_design,
+    build_model,
     edited_parts,
     init_added_tensors,
     on_meta_device,
@@ -34,6 +35,7 @@ from argonne.model.gpt import GPT, IGNORE, LayerInputs
 from argonne.model.losses import AddedLoss, adding_losses, token_weights
 from argonne.model.noise import random_ids
 from argonne.model.trials import require_stored_logits
+from argonne.model.tuning import Tuning
 from argonne.parallel.devices import DTYPES, find_device, has_bf16
 from argonne.planner.partition import max_stages, split_model
 from argonne.plugin import Plugin, reported, with_args
@@ -60,9 +62,11 @@ class ArgonneModel(GPT):
             apply_design(self)
         init_added_tensors(self, seed)
         if edit:
+            edit = with_args(edit, saved.plugin.args if saved.plugin else ())
             with reported("edit_model"):
-                apply_edit(self, with_args(edit, saved.plugin.args if saved.plugin else ()), seed)
-            require_stored_logits(self, saved.plugin)
+                if saved.plugin and saved.plugin.logits:  # on another model, since a layer may cache what it computes
+                    require_stored_logits(build_model(saved.config, Tuning(), seed, edit), saved.plugin)
+                apply_edit(self, edit, seed)
         known = {*self.state_dict(), *(stock_name(self, name) for name in stored_tensors(self)), *stored_tensors(self)}
         if unknown := sorted(set(saved.weights) - known):
             raise UserError(f"the model has no parameter {unknown[0]}. Load it with the code that trained it.")

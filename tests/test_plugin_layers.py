@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,12 @@ from argonne import ArgonneConfig, ArgonneModel, evaluate, export, report
 from argonne.checkpoint.load import read_checkpoint
 from argonne.errors import UserError
 from argonne.launch.run import run_from_keywords
+from argonne.model.build import build_model
+from argonne.model.noise import fixed_logits, same_logits
+from argonne.model.tuning import Tuning
 from argonne.plugin import with_args
-from tests.parallel.layers import EXAMPLES, example
+from tests.model.models import random_ids, tiny_gpt
+from tests.parallel.layers import EXAMPLES, example, read_everything
 from tests.runs import TINY, assert_same_training, column, train
 
 slow = pytest.mark.slow
@@ -178,6 +183,12 @@ def hook(name, function):
     return lambda model: model.get_submodule(name).register_forward_hook(function)
 
 
+def pool_chunks(mlp, inputs, x):
+    whole = x.shape[1] // 32 * 32
+    means = x[:, :whole].unflatten(1, (-1, 32)).mean(dim=2).repeat_interleave(32, dim=1)
+    return x + F.pad(means, (0, 0, 0, x.shape[1] - whole))
+
+
 def keep_ids_in_a_global(model):
     kept, table = {}, nn.Embedding(1024, 128)
     model.blocks[2].mlp.table = table
@@ -205,6 +216,7 @@ def borrow_a_parameter(model):
         (hook("blocks.0.attention", lambda _, given, x: x + given[1].targets[..., None]), "attention is not causal"),
         (hook("blocks.0.mlp", lambda mlp, _, x: x.flip(1) if mlp.training else x), "mlp is not causal"),
         (hook("blocks.1", lambda _, inputs, x: x + x.roll(-1, dims=1)), r"blocks\.1 is not causal"),
+        (hook("blocks.0.mlp", pool_chunks), "mlp is not causal"),
         (keep_ids_in_a_global, r"blocks\.2\.mlp depends on more than.*inputs\.ids"),
         (keep_states_on_a_module, r"blocks\.2\.mlp depends on more than"),
         (borrow_a_parameter, r"computes with blocks\.0\.mlp\.norm\.weight"),
@@ -219,9 +231,13 @@ def anneal(model):
     def scale(mlp, _, x):
         mlp.calls += 1
         mlp.seen.add_(1)
-        return F.dropout(x) * mlp.calls * mlp.seen
+        mlp.average.data.add_(1)
+        if mlp.training:
+            x.register_hook(torch.neg)
+        return F.dropout(x) * mlp.calls * mlp.seen * mlp.average * torch.rand((), generator=mlp.generator)
 
-    model.blocks[1].mlp.calls = 0
+    model.blocks[1].mlp.calls, model.blocks[1].mlp.generator = 0, torch.Generator()
+    model.blocks[1].mlp.average = nn.Parameter(torch.ones(()), requires_grad=False)
     model.blocks[1].mlp.register_buffer("seen", torch.zeros(()))
     model.blocks[1].mlp.register_forward_hook(scale)
 
@@ -276,3 +292,71 @@ def test_each_function_gets_the_arguments_that_it_names_as_the_types_of_its_defa
 def test_bad_plugin_arguments_are_named(args, message):
     with pytest.raises(UserError, match=message):
         plan(lambda model, window=128: None, plugin_args=args)
+
+
+def test_a_run_s_config_does_not_ask_for_cuda_graphs_around_a_plugin(capsys, tmp_path):
+    (tmp_path / "config.yaml").write_text("zero_init: true\nrope_theta: 10000\nshard_above: 1\ncuda_graphs: true")
+    plan(lambda model: None, config=tmp_path / "config.yaml", json=True)
+    assert not json.loads(capsys.readouterr().out)["cuda_graphs"]
+
+
+def test_a_window_that_an_edit_sets_counts_also_inside_a_wrapper():
+    def edit(model):
+        read_everything(model, layers=[1])
+        model.blocks[0].attention.window = model.blocks[1].attention.stock.window = 3
+
+    edited, flagged, ids = tiny_gpt(), tiny_gpt(window=3), random_ids(2, 16)
+    for model, change in ((edited, edit), (flagged, partial(read_everything, layers=[1]))):
+        torch.manual_seed(0)
+        change(model)
+    torch.testing.assert_close(edited(ids)[0], flagged(ids)[0])
+
+
+class Product(nn.Module):
+    def forward(self, gate, up):
+        return gate.relu() * up
+
+
+def logits_of(edit):
+    config = ArgonneConfig(50, 32, 2, 2, 128, arch="modern", n_experts=2)
+    return fixed_logits(build_model(config, Tuning(), 0, edit))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        partial(example("soft_cap"), cap=200),
+        lambda model: setattr(model.blocks[1].mlp.experts, "activation", Product()),
+        lambda model: setattr(model.blocks[0].attention, "window", 16),
+    ],
+)
+def test_the_stored_logits_show_a_small_change(edit):
+    assert not same_logits(logits_of(edit), logits_of(None))
+
+
+def test_an_edit_draws_the_same_from_numpy_each_time():
+    def edit(model):
+        model.head.register_buffer("shift", torch.from_numpy(np.random.randn(50)).float())
+        model.head.register_forward_hook(lambda head, _, logits: logits + head.shift)
+
+    assert logits_of(edit) == logits_of(edit)
+
+
+@slow
+def test_a_branch_may_give_other_arguments(alone, tmp_path):
+    flags = {"plugin": EXAMPLES / "soft_cap.py", "plugin_args": ["cap=30"], "steps": 11}
+    out = run_from_keywords(branch_from=alone("soft_cap"), out=tmp_path, **flags).out
+    assert argonne.load(out, plugin=flags["plugin"])[0].head.cap == 30
+
+
+@slow
+def test_a_layer_that_hooks_its_gradient_trains_on_two_stages(story, tmp_path):
+    def edit_model(model):
+        def reverse(mlp, _, x):
+            if mlp.training:
+                x.register_hook(lambda gradient: gradient / 2)
+
+        model.blocks[0].mlp.register_forward_hook(reverse)
+
+    one, two = (train(story, tmp_path / f"pp{pp}", pp=pp, edit_model=edit_model).out for pp in (1, 2))
+    assert_same_training(two, one)

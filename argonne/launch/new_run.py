@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from argonne.checkpoint.load import Checkpoint
     from argonne.interop.saved_model import SavedModel
 
+FROM_SCRATCH_ONLY = ("zero_init", "small_head_init", "embedding_norm")  # an export has these in its weights
+
 
 @dataclass(frozen=True)
 class ResolvedConfig:
@@ -221,7 +223,7 @@ def adjusted(config: ArgonneConfig, flags: Flags, yarn_by_default: bool = False)
             f"--block-size is {flags['block_size']}, but the model has learned {config.block_size} positions."
         )
     for name, value in only(ArgonneConfig, flags).items():
-        if name not in (*free, "block_size", "zero_init", "small_head_init") and value != getattr(config, name):
+        if name not in (*free, "block_size", *FROM_SCRATCH_ONLY) and value != getattr(config, name):
             raise UserError(
                 f"{flag_name(name)} is {value}, but the starting model's is {getattr(config, name)}. Drop the flag."
             )

@@ -125,23 +125,25 @@ def _with_edit(resolved: ResolvedConfig, plugin: Plugin) -> ResolvedConfig:
     from argonne.model.trials import check_parts, logits_to_store, require_stored_logits
     from argonne.parallel.measure import measure_edit
 
-    def build(config: ArgonneConfig) -> Any:
+    def build(config: ArgonneConfig, args: tuple[str, ...]) -> Any:
+        edit = replace(plugin, args=args).functions.edit_model
         with reported("edit_model"):
-            return build_model(config, resolved.tuning, resolved.recipe.seed, plugin.functions.edit_model)
+            return build_model(config, resolved.tuning, resolved.recipe.seed, edit)
 
-    model = build(resolved.config)
+    model = build(resolved.config, plugin.args)
     shapes = {name: tensor.shape for name, tensor in saved_tensors(model).items()}
     if resolved.checkpoint:
         _compare_shapes(shapes, resolved.checkpoint.weights, plugin)
-        header = read_checkpoint(resolved.checkpoint.path).header  # as stored: a branch may lengthen the context
-        require_stored_logits(model if header.config == resolved.config else build(header.config), header.plugin)
+        header = read_checkpoint(resolved.checkpoint.path).header  # a branch may change the context and the arguments
+        then = header.config, header.plugin.args if header.plugin else ()
+        require_stored_logits(model if then == (resolved.config, plugin.args) else build(*then), header.plugin)
     elif resolved.origin:
         stored = set(open_origin(resolved.origin, Path(resolved.flags["out"]), check=False)[1].weights)
         used = {name if name in stored else stock_name(model, name) for name in shapes} & stored
         new, dropped = plural(len(shapes) - len(used), "new tensor"), len(stored - used)
         log(f"edit_model: {new}; {dropped} of the starting model's {len(stored)} are not used")
-    check_parts(model, edited_parts(model))
     plugin = replace(plugin, logits=logits_to_store(model))
+    check_parts(model, edited_parts(model))
     return replace(resolved, plugin=plugin, edit=measure_edit(model, resolved.recipe.block_size))
 
 

@@ -37,9 +37,14 @@ def as_its_release_wrote(settings: Flags) -> Flags:
     return {name: value for name, value in settings.items() if name not in hidden}
 
 
+def is_a_run_s_settings(settings: Flags) -> bool:
+    """Whether these come from a config.yaml that a run wrote."""
+    return {"zero_init", "rope_theta", "shard_above"} <= settings.keys()
+
+
 def _version_of(settings: Flags) -> int:
     """A run's config.yaml has every setting, so one that lacks a switch is older than it."""
-    if not {"zero_init", "rope_theta", "shard_above"} <= settings.keys() or settings.get("arch") == "fast":
+    if not is_a_run_s_settings(settings) or settings.get("arch") == "fast":
         return RECIPE_VERSION
     return min((first - 1 for name, first in _FIRST_IN.items() if name not in settings), default=RECIPE_VERSION)
 

@@ -20,7 +20,7 @@ from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import UserError
 from argonne.interop.bases import kept_base
-from argonne.launch.new_run import ResolvedConfig, count_steps, find_origin, sources_of
+from argonne.launch.new_run import FROM_SCRATCH_ONLY, ResolvedConfig, count_steps, find_origin, sources_of
 from argonne.model.config import Yarn
 from argonne.records import from_dict
 from argonne.settings.finetune import TuningOptions, resolve_tuning
@@ -102,6 +102,8 @@ def _compare_flags(flags: Flags, header: Header, recipe: Recipe) -> None:
         "embedding_lr": recipe.embedding_lr or recipe.lr * recipe.embedding_lr_multiple,
         "yarn": header.settings.get("yarn", isinstance(header.config.rope_scaling, Yarn)),
     }
+    for name in FROM_SCRATCH_ONLY if header.origin else ():
+        del fixed[name]
     parent = header.settings.get("branch_from")  # compared by name, since it may be gone
     if "branch_from" in flags and (parent is None or Path(flags["branch_from"]).resolve() != Path(parent).resolve()):
         _refuse(flags, f"--branch-from {parent}" if parent else "no --branch-from")

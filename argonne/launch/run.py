@@ -15,6 +15,7 @@ from argonne.errors import ArgonneError, UserError
 from argonne.launch.launchers import Ranks, find_ranks
 from argonne.launch.monitor import Monitor, Outcome
 from argonne.launch.plugins import refuse_patched_classes, with_given_args
+from argonne.launch.released import is_a_run_s_settings
 from argonne.launch.resolve import Command, resolve
 from argonne.launch.supervisor import supervise
 from argonne.planner.hardware import detect, parse_hardware
@@ -67,7 +68,9 @@ def run_from_keywords(**keywords: Any) -> Outcome:
 def launch(flags: Flags, finetune: bool, began: float | None = None, plugin: Plugin | None = None) -> Outcome:
     """Run a training command. `began` is the process's start time on the command line, and None from `fit`."""
     options_class = FinetuneOptions if finetune else TrainOptions
-    flags = with_config(options_class, flags)
+    asked, flags = flags, with_config(options_class, flags)
+    if (plugin or "plugin" in flags) and is_a_run_s_settings(flags) and "cuda_graphs" not in asked:
+        flags.pop("cuda_graphs", None)  # there it is the planner's choice, and not the user's
     flags["out"] = os.path.expanduser(flags.get("out", "finetuned" if finetune else "pretrained"))
     if "plugin" in flags:
         if plugin:

@@ -1,9 +1,12 @@
 """Running a plugin's `edit_model`, and refusing an edit that training would lose."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -66,12 +69,26 @@ class _RefuseWritesToMeta(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's generator for the CPU, numpy's and Python's, and restore them after."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def apply_edit(model: GPT, edit: Edit, seed: int) -> None:
     """Edit a model on the meta device. New modules are made on the CPU, from the same random numbers on every rank."""
     stock, own = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}, dict(vars(model))
     tied = model.embedding.tokens.weight if model.config.tie_embeddings else None
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _RefuseWritesToMeta(model):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), torch.device("cpu"), _RefuseWritesToMeta(model):
         returned = edit(model)
     if isinstance(returned, nn.Module) and returned is not model:
         raise UserError("edit_model returned another model, but must change the one that it is given.")

@@ -13,7 +13,7 @@ from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig, Yarn
 from argonne.model.experts import MoE
 from argonne.model.losses import own_loss
-from argonne.model.masks import dense_mask, is_causal
+from argonne.model.masks import dense_mask, is_causal, windows_of
 from argonne.model.rope import rope_frequencies
 
 IGNORE = -100  # a target that is left out of the loss
@@ -48,7 +48,7 @@ class LayerInputs(NamedTuple):
     positions: Tensor  # [batch or 1, time]
     rope: tuple[Tensor, Tensor] | None  # cos and sin, each [batch or 1, time, 1, head_dim]
     mask: Tensor | None  # booleans [batch or 1, 1, time, keys], or None for plain causal attention
-    window_mask: Tensor | None  # the same, for a layer with a sliding window
+    window_masks: dict[int, Tensor | None]  # the same for each sliding window that a layer has
     cache: KVCache | None
     embeddings: Tensor | None = None  # the embedding's output, for the layers after it
 
@@ -139,7 +139,7 @@ class Attention(nn.Module):
         if inputs.cache is not None:
             k, v = inputs.cache.extend(self.layer, k, v)
         dropout = self.attention_dropout if self.training else 0.0
-        mask = inputs.mask if self.window is None else inputs.window_mask
+        mask = inputs.mask if self.window is None else inputs.window_masks[self.window]
         causal = q.shape[2] > 1 and mask is None  # a single new token sees the whole cache
         y = self.attend(q, k, v, mask, dropout, causal, enable_gqa=self.grouped)
         return x + self.dropout(self.output(y.transpose(1, 2).flatten(2)))
@@ -242,8 +242,8 @@ class GPT(nn.Module):
         positions = positions.to(ids.device)
         rope = None if self.config.classic else rope_tables(self.config, positions)
         mask = self.attention_mask(positions, packed, cache, None)
-        window_mask = self.attention_mask(positions, packed, cache, self.config.window) if self.config.window else mask
-        return LayerInputs(ids, targets, positions, rope, mask, window_mask, cache)
+        window_masks = {size: self.attention_mask(positions, packed, cache, size) for size in windows_of(self.blocks)}
+        return LayerInputs(ids, targets, positions, rope, mask, window_masks, cache)
 
     def attention_mask(
         self, positions: Tensor, packed: bool, cache: KVCache | None, window: int | None

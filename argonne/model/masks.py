@@ -1,15 +1,29 @@
 """Attention masks, made by evaluating the model's one mask function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # `is_visible` in gpt.py
 
 MASK_BLOCK = 128  # FlexAttention's default
 _PAIRS_AT_ONCE = 2**22
+
+
+def windows_of(blocks: Iterable[nn.Module]) -> list[int]:
+    """The sliding windows that the blocks' attentions have now, also inside a user's wrappers."""
+    windows = []
+    for block in blocks:
+        part: Any = getattr(block, "attention", block)
+        layers = [part] if part is None or hasattr(part, "window") else part.modules()
+        for layer in layers:
+            window = getattr(layer, "window", None)
+            if isinstance(window, int) and window > 0 and window not in windows:
+                windows.append(window)
+    return windows
 
 
 def dense_mask(is_visible: MaskFunction, queries: Tensor, keys: int, positions: Tensor, window: int | None) -> Tensor:

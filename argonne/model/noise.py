@@ -1,7 +1,6 @@
 """Running a model on the CPU with fixed noise for weights, so that its logits tell of its code alone."""
 
 import math
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,18 +12,19 @@ from torch import Tensor, nn
 
 from argonne.model.build import build_model, seed_for
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import parts_of, training_only_names
+from argonne.model.edit import parts_of, seeded, training_only_names
 from argonne.model.gpt import GPT
 from argonne.model.tuning import Tuning
 
-_TOLERANCE = 1e-3  # between two machines' logits, which have a deviation of about 1
+_LOGITS = 20  # their deviation: as large as a trained model's get, so that a cap on them shows
+_TOLERANCE = 2e-4  # between two machines' logits, as a share of that
 
 # The mean of `fixed_logits` and their last three, for each of `_tiny_config`'s designs as transformers has it.
 _STOCK_LOGITS = {
-    "classic": (0.63378, -0.53113, 1.00086, 1.00414),
-    "modern": (-0.14632, 1.13212, 1.41411, 0.07312),
-    "fast": (-0.76304, -1.28475, -0.05295, -2.01417),
-    "experts": (0.25536, -1.10328, -0.56659, 1.1591),
+    "classic": (6.9332, 8.5743, 20.7902, 7.9332),
+    "modern": (-2.9264, 22.6425, 28.2822, 1.4624),
+    "fast": (-15.2609, -25.695, -1.059, -40.2834),
+    "experts": (-5.0008, -15.8071, 11.4684, 12.8376),
 }
 
 
@@ -40,12 +40,14 @@ def random_ids(config: ArgonneConfig, batch: int, time: int, key: str) -> Tensor
     return (digits * torch.tensor([1, 2**8, 2**16])).sum(dim=-1) % config.vocab_size
 
 
-def _noise(name: str, shape: torch.Size) -> Tensor:
+def _noise(name: str, shape: torch.Size, in_head: bool) -> Tensor:
     """A vector lies around 1, so that no gain hides what it scales. A matrix keeps its input's size."""
     centred = _random_bytes(shape, name).float().sub_(127.5)
     if len(shape) < 2:
-        return centred.div_(256).add_(1)
-    return centred.div_(74 * math.prod(shape[1:]) ** 0.5)
+        is_final_norm = in_head and name.endswith("norm.weight")
+        return centred.div_(256).add_(1).mul_(_LOGITS if is_final_norm else 1)
+    fan_in = shape[-1] if "experts." in name else math.prod(shape[1:])
+    return centred.div_(74 * fan_in**0.5)
 
 
 @contextmanager
@@ -56,38 +58,28 @@ def noise_for_weights(model: GPT) -> Iterator[None]:
     for prefix, part in parts_of(model):
         for name, parameter in part.named_parameters() if part is not None else ():
             if parameter.is_floating_point() and f"{prefix}.{name}" not in kept:
-                stand_ins.setdefault(id(parameter), nn.Parameter(noise(name, parameter.shape), parameter.requires_grad))
+                value = noise(name, parameter.shape, prefix == "head")
+                stand_ins.setdefault(id(parameter), nn.Parameter(value, parameter.requires_grad))
     before = [(module, module.training, module._parameters, module._buffers) for module in model.modules()]
     for module, _, parameters, buffers in before:
         module._parameters = {name: stand_ins.get(id(value), value) for name, value in parameters.items()}
         module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
+    uses_onednn = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # it would round matmuls on some CPUs, if the process allows TF32
     try:
-        with torch.no_grad(), torch.device("cpu"):
+        with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             yield
     finally:
+        torch.backends.mkldnn.enabled = uses_onednn
         for module, training, parameters, buffers in before:
             vars(module).update(training=training, _parameters=parameters, _buffers=buffers)
-
-
-@contextmanager
-def same_random_numbers() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def fixed_logits(model: GPT) -> tuple[float, ...]:
     """Four logits at each of the last 32 positions of a fixed input, which is shorter the larger the model."""
     config = model.config
     time = min(config.block_size, 512, max(16, 10**11 // config.parameter_count))
-    with noise_for_weights(model), same_random_numbers():
+    with noise_for_weights(model), seeded(0):
         x, _ = model.eval().hidden_states(random_ids(config, 1, time, "ids"))
         return tuple(model.head(x)[0, -32:, :4].flatten().tolist())
 
@@ -96,7 +88,7 @@ def same_logits(found: Sequence[float], stored: Sequence[float]) -> bool:
     """An eighth may differ, since rounding can send a token to another expert."""
     if len(found) != len(stored):
         return False
-    close = np.isclose(found, stored, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+    close = np.isclose(found, stored, rtol=0, atol=_TOLERANCE * _LOGITS, equal_nan=True)
     return bool(close.mean() >= 7 / 8)
 
 

@@ -4,11 +4,14 @@ A part may read later tokens. It may depend on more than its arguments and its o
 interleaves micro-batches, read another's. Or the code may no longer be that which a stored run was trained with.
 """
 
+import copy
+import random
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,10 +22,10 @@ from argonne.console import warn
 from argonne.errors import UserError
 from argonne.model.build import build_model
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import parts_of, takes_inputs
+from argonne.model.edit import parts_of, seeded, takes_inputs
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
-from argonne.model.noise import fixed_logits, noise_for_weights, random_ids, same_logits, same_random_numbers
+from argonne.model.noise import fixed_logits, noise_for_weights, random_ids, same_logits
 from argonne.model.tuning import Tuning
 from argonne.plugin import PluginRecord, describe_error, reported
 
@@ -60,15 +63,17 @@ class _Part:
         """Returns the output, followed by the added losses."""
         self.undo()
         modules = list(self.module.modules())
-        before = [(names, dict(names)) for module in modules for names in (vars(module), module._buffers)]
-        for module in modules:
-            module._buffers.update(tree_map_only(Tensor, torch.clone, module._buffers))
+        states: list[Any] = [names for own in modules for names in (vars(own), own._buffers, own._parameters)]
+        before = [(names, dict(names)) for names in states]
+        for names in states:
+            names.update({key: _copy_if_changeable(value) for key, value in names.items()})
         arguments = tree_map_only(Tensor, torch.clone, arguments)  # it may write to them
         added: list[AddedLoss] = []
         weights = torch.ones(ids.shape) if self.module.training else None
         try:
-            with same_random_numbers(), adding_losses(weights, added), _RefuseOthersParameters(self.name, self.others):
-                return [function(*arguments), *(loss.loss for loss in added)]
+            with seeded(0), adding_losses(weights, added), _RefuseOthersParameters(self.name, self.others):
+                output = function(*arguments)
+            return [output.detach().requires_grad_(output.requires_grad), *(loss.loss.detach() for loss in added)]
         finally:
             self.changes = [
                 (names, key, old.get(key, _ABSENT))
@@ -82,6 +87,17 @@ class _Part:
             names.pop(key, None)
             names.update({} if old is _ABSENT else {key: old})
         self.changes = []
+
+
+def _copy_if_changeable(value: Any) -> Any:
+    """State that a forward pass may change in place is copied, so that the original can be put back."""
+    if isinstance(value, nn.Parameter):  # a moving average, but not a teacher's large matrices
+        return copy.deepcopy(value) if not value.requires_grad and value.numel() <= 2**20 else value
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    return copy.deepcopy(value) if isinstance(value, random.Random | np.random.Generator) else value
 
 
 @dataclass(frozen=True)
@@ -98,11 +114,13 @@ def check_parts(model: GPT, sublayers: Container[int] | None = None) -> bool:
     With `sublayers`, which are indices in `parts_of`, the other attentions and MLPs are left out.
     """
     failure = None
-    for time in dict.fromkeys([min(_SHORT, model.config.block_size), model.config.block_size]):
+    affordable = max(_SHORT, min(256, 2 * 10**10 // model.config.parameter_count))
+    for time in dict.fromkeys([min(affordable, model.config.block_size), model.config.block_size]):
         try:
             with noise_for_weights(model):
                 for training in (False, True):
-                    _check(model.train(training), _parts(model, sublayers), time)
+                    with torch.set_grad_enabled(training):
+                        _check(model.train(training), _parts(model, sublayers), time)
             return True
         except UserError:
             raise
@@ -124,7 +142,7 @@ def check_source(config: ArgonneConfig, pipelined: bool) -> bool:
     if not check_parts(model):
         return False
     ids, targets = (random_ids(model.config, 2, _SHORT, key) for key in ("ids", "targets"))
-    with noise_for_weights(model.eval()), same_random_numbers():
+    with noise_for_weights(model.eval()), seeded(0):
         hidden, _ = model.hidden_states(ids, targets)
         logits = model.head(hidden)
         if not _same(list(model(ids, targets)), [logits, F.cross_entropy(logits.mT, targets)]):
@@ -238,7 +256,7 @@ def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
     """Up to rounding, which may change with the other rows of a matmul."""
 
     def close(a: Tensor, b: Tensor) -> bool:
-        size = float(b.nan_to_num(0, 0, 0).float().square().mean().sqrt())
+        size = float(b.detach().nan_to_num(0, 0, 0).float().square().mean().sqrt())
         return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4 * size, equal_nan=True)
 
     return len(found) == len(expected) and all(map(close, found, expected))

@@ -81,7 +81,12 @@ def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | 
     vars(stage).update(pack=pack, unpack=unpack)
     try:
         with torch.no_grad(), keeping_buffers(stage):
-            stage.train()(message, ids, ids, positions)
+            try:
+                stage.train()(message, ids, ids, positions)
+            except RuntimeError as error:
+                if "gradient" not in str(error):
+                    raise
+                stage.eval()(message, ids, ids, positions)  # a layer that hooks its gradients does so only in training
     finally:
         del stage.pack, stage.unpack
         stage.train(training)

@@ -83,7 +83,8 @@ def _count(
         return _Counts(0, 0, shape)
     x, embeddings = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, embedded))
     ids = torch.empty(1, block_size, dtype=torch.long, device="meta")
-    inputs = model.layer_inputs(ids, ids, None, None)._replace(embeddings=embeddings if index else None)
+    positions = ids if block_size > model.config.block_size else None  # only packed rows can outgrow the context
+    inputs = model.layer_inputs(ids, ids, positions, None)._replace(embeddings=embeddings if index else None)
     own_loss: Any = getattr(part, "loss", None) if part is model.head else None
     arguments = [x if index else ids, *([inputs] if takes_inputs(model, index) or own_loss else [])]
     added: list[AddedLoss] = []

@@ -147,5 +147,7 @@ def test_a_windowed_stage_skips_the_masked_blocks_and_gives_the_dense_mask_s_sta
     for block in model.blocks:
         block.attention.attend = gpu_attention
     found, inputs = stage.hidden_states(ids)
-    assert inputs.mask is None and inputs.window_mask.to_dense().sum() == 7  # of the 10 that a full layer computes
+    assert (
+        inputs.mask is None and inputs.window_masks[100].to_dense().sum() == 7
+    )  # of the 10 that a full layer computes
     assert_close(found, expected)

@@ -230,8 +230,13 @@ def test_an_edit_that_a_run_would_lose_or_that_would_falsify_it_is_refused(monke
         check_source(MODERN, pipelined=True)
 
 
-def test_an_edited_design_is_not_exported_as_the_stock_one(monkeypatch, tmp_path):
-    apply(monkeypatch, "SwiGLU.forward")
+@pytest.mark.parametrize(
+    ("name", "edit"), [("SwiGLU.forward", BEND), ("Head.forward", on_result(lambda y: 50 * (y / 50).tanh()))]
+)
+def test_an_edited_design_is_not_exported_as_the_stock_one(monkeypatch, tmp_path, name, edit):
+    with torch.autocast("cpu"):
+        ArgonneModel(MODERN).save_pretrained(tmp_path / "stock")
+    apply(monkeypatch, name, edit)
     with pytest.raises(UserError, match="is edited"):
         ArgonneModel(MODERN).save_pretrained(tmp_path)
 
