@@ -64,8 +64,8 @@ def noise_for_weights(model: GPT) -> Iterator[None]:
     for module, _, parameters, buffers in before:
         module._parameters = {name: stand_ins.get(id(value), value) for name, value in parameters.items()}
         module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
-    uses_onednn = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # it would round matmuls on some CPUs, if the process allows TF32
+    uses_onednn = torch.backends.mkldnn.enabled  # it would round matmuls on some CPUs, if the process allows TF32
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             yield

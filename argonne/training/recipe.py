@@ -10,7 +10,6 @@ from argonne.model.config import ArgonneConfig
 OptimizerName = Literal["adamw", "muon"]
 LrSchedule = Literal["cosine", "linear", "constant", "wsd"]
 
-_ADAMW_SHARE = 3 / 8  # of Muon's lr
 RECIPE_VERSION = 3  # a run keeps the version that it began under. 0.1.0 has 1, and 0.2.0 has 2
 
 
@@ -89,13 +88,14 @@ def lr_for(optimizer: OptimizerName, config: ArgonneConfig, batch_tokens: int, s
     highest = 2 if config.embedding_norm else 1  # in a short run, a model with a normed embedding takes twice the lr
     by_length = min(highest, (25e6 / tokens) ** (1 / 3))
     lr = min(0.02 * highest, 8e-3 * (128 / config.n_embd) * (batch_tokens / 2048) ** 0.5 * by_length)
-    return float(f"{lr if optimizer == 'muon' else lr * _ADAMW_SHARE:.2g}")
+    adamw_share = 1 / 2 if config.embedding_norm else 3 / 8
+    return float(f"{lr if optimizer == 'muon' else lr * adamw_share:.2g}")
 
 
 def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:
     """For a normed embedding. A looked-up row has no fan-in, so its lr need not fall with the width."""
     multiple = min(max(n_embd / 64, 1), 8)
-    return multiple if optimizer == "muon" else multiple / _ADAMW_SHARE
+    return multiple if optimizer == "muon" else multiple * 8 / 3
 
 
 def longest_warmup_for(n_embd: int) -> int:

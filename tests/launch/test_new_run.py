@@ -65,7 +65,7 @@ def test_a_preset_s_first_loss_is_a_uniform_guess_s(name):
 def test_toy_keeps_its_tuned_recipe():
     recipe = planned("toy").recipe
     assert (recipe.lr, recipe.batch_size, recipe.warmup_steps, recipe.steps) == (16e-3, 16, 20, 977)
-    assert planned("toy", optimizer="adamw").recipe.lr == 6e-3
+    assert planned("toy", optimizer="adamw").recipe.lr == 8e-3
     assert planned("toy", tie_embeddings=True).recipe.lr == 8e-3
 
 
