@@ -1,6 +1,5 @@
 """Kernels for generating on a CPU, where a token is a few hundred matrix-vector products and much Python overhead."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +15,10 @@ Kernel = Callable[[Tensor], Tensor]
 
 _STREAMS = 4  # the rows of a matrix that MKL reads at once
 _UPCAST_FROM = 8  # tokens in a matmul; fewer don't repay casting the weight to fp32
+_ZERO_AND_WIDE = {  # for each dtype: a zero of it, and the dtype in which to sum squares, if that is another
+    dtype: (torch.zeros((), dtype=dtype, device="cpu"), torch.float32 if dtype.itemsize < 4 else None)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
 
 
 class _Inlined(partial[Tensor]):
@@ -32,7 +35,8 @@ def with_decode_kernels(module: M, emulated: bool) -> M:
 
     `emulated` says that the CPU has no instructions for their dtype.
     """
-    clone = copy.copy(module)
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module))
     clone._modules = dict(module._modules)
     vars(clone).update(module._parameters)  # attribute look-up finds these before `Module.__getattr__`, which is slow
     for name, child in module._modules.items():
@@ -40,14 +44,20 @@ def with_decode_kernels(module: M, emulated: bool) -> M:
             continue
         if is_ours(child):
             child = clone._modules[name] = with_decode_kernels(child, emulated)
-        if kernel := _kernel(child, emulated):
+        if isinstance(child, nn.ModuleList):
+            vars(clone)[name] = [vars(child).get(index, layer) for index, layer in child._modules.items()]
+        elif kernel := _kernel(child, emulated):
             inlined = vars(clone)[name] = _Inlined(kernel)
-            inlined.module = child
-    if getattr(clone, "attend", None) is F.scaled_dot_product_attention:
+            vars(inlined).update(vars(child), module=child)
+    if _primitive(clone, "attend") is F.scaled_dot_product_attention:
         vars(clone)["attend"] = _attend
-    if getattr(clone, "rms_norm", None) is F.rms_norm:
-        vars(clone)["rms_norm"] = partial(_rms_norm, next(module.parameters()).new_zeros(()))
+    if _primitive(clone, "rms_norm") is F.rms_norm:
+        vars(clone)["rms_norm"] = _rms_norm
     return clone
+
+
+def _primitive(module: nn.Module, name: str) -> object:
+    return vars(module).get(name) or getattr(type(module), name, None)
 
 
 def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
@@ -55,8 +65,7 @@ def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
         return _linear(module, emulated)
     if type(module) is nn.Dropout:
         return lambda x: x
-    is_layer = is_ours(module) and not isinstance(module, nn.ModuleList)
-    return module.forward if is_layer or type(module) is nn.GELU else None
+    return module.forward if is_ours(module) or type(module) is nn.GELU else None
 
 
 def _linear(layer: Any, emulated: bool) -> Kernel:
@@ -87,14 +96,13 @@ def _linear(layer: Any, emulated: bool) -> Kernel:
     return matvec
 
 
-def _rms_norm(
-    zero: Tensor, x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """`F.rms_norm`, in two calls for a single vector."""
     width = shape[-1]
     if x.numel() != width or weight is None or eps is None:
-        return F.rms_norm(x, list(shape), weight, eps)
-    length = torch.linalg.vector_norm(x, dtype=torch.float32 if x.itemsize < 4 else None).item()
+        return torch.rms_norm(x, shape, weight, eps)
+    zero, wide = _ZERO_AND_WIDE[x.dtype]
+    length = torch.linalg.vector_norm(x, dtype=wide).item()
     return torch.addcmul(zero, x, weight, value=(length * length / width + eps) ** -0.5)
 
 

@@ -73,7 +73,9 @@ def rope_tables(config: ArgonneConfig, positions: Tensor) -> tuple[Tensor, Tenso
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary position embedding, which rotates channel i together with channel i + head_dim / 2."""
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, dims=-1), sin.to(x.dtype))
+    if cos.dtype != x.dtype:
+        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -82,7 +84,8 @@ class RMSNorm(nn.RMSNorm):
     rms_norm = staticmethod(F.rms_norm)  # a kernel takes its place, with its signature
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        weight = self.weight if self.weight.dtype == x.dtype else self.weight.to(x.dtype)
+        return self.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -126,7 +129,8 @@ class Attention(nn.Module):
 
     def project(self, h: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, each [batch, time, heads, head_dim]."""
-        shape = (*h.shape[:2], -1, self.head_dim)
+        batch, time, _ = h.shape
+        shape = (batch, time, -1, self.head_dim)
         return self.query(h).view(shape), self.key(h).view(shape), self.value(h).view(shape)
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
