@@ -17,7 +17,7 @@ from argonne.settings.flags import flag_name
 from argonne.training.job import Progress
 
 _OTHER_LAYOUTS = 3
-_FAST_TOKENS = 0.55  # the share of `modern`'s tokens in which `fast` reaches its loss; see docs/performance.md
+_FAST_TOKENS = 0.5  # the share of `modern`'s tokens in which `fast` reaches its loss; see docs/performance.md
 
 
 def summary(resolved: ResolvedConfig, estimate: Estimate) -> str:
