@@ -155,7 +155,7 @@ def move_together():
     ],
 )
 def test_a_fine_tune_outlives_what_happens_to_its_base_s_run(model, harm, released):
-    pretrain()
+    pretrain(tie_embeddings=released)  # and its base has no normed embedding, so an export has the same fingerprint
     tune(model=model)
     expected = exported_weights("tuned/final")
     for path in Path("tuned").glob("base-*") if released else ():
