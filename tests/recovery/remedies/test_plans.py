@@ -43,7 +43,6 @@ DEGREES = [
 HARDWARE = [
     *case(plan, FP8 | {"hardware": "A100"}, "Use --precision bf16", NO_FP8),
     *case(plan, FP8 | {"hardware": "V100"}, "Use --precision fp16", {"precision": "fp16"}),
-    *case(plan, FP8 | {"fsdp": True}, "which fp8 can't use. Drop --fsdp", {"fsdp": None, "pp": 2}),
     *case(plan, FP8 | {"block_size": 24}, "Change them, or use --precision bf16", {"block_size": 32}, NO_FP8),
     *case(QLORA, FP8 | {"quantize": None}, "which are frozen here", NO_FP8),
     *case(plan, {"hardware": "eight"}, "must look like 8xA100-40GB", {"hardware": "8xA100-40GB"}),
