@@ -270,7 +270,7 @@ def test_the_summary_does_not_name_an_optimizer_that_a_plugin_replaces(capsys):
 
 def test_a_layer_that_waits_for_the_device_gets_no_cuda_graphs(capsys):
     def edit_model(model):
-        model.blocks[1].mlp.register_forward_hook(lambda _, inputs, x: x / x.abs().max().item())
+        model.blocks[1].mlp.register_forward_hook(lambda _, inputs, x: x * (x.abs().max().item() > 0))
 
     assert "no CUDA graphs, since blocks.1.mlp can't run without reading the device" in plan(
         capsys, edit_model=edit_model, cuda_graphs=True

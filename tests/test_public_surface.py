@@ -421,7 +421,7 @@ OTHER_PROGRAMS_FLAGS = {
     "sbatch and srun": "--cpus-per-task --gpus-per-node --kill-on-bad-exit --nodes --ntasks-per-node --open-mode "
     "--gpus-per-task --pty --requeue --time --wait",
     "tensorboard": "--load_fast --logdir",
-    "tools.bench": "--fp32 --quick",
+    "tools.bench": "--fp32 --corpora --sizes --quick",
     "torchrun": "--nnodes --nproc-per-node --rdzv-backend --rdzv-endpoint --shutdown-timeout --signals-to-handle",
 }
 
