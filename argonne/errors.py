@@ -20,6 +20,10 @@ class RunFailed(ArgonneError, RuntimeError):
     """A run failed, and restarting it did not help. Its checkpoints are intact."""
 
 
+def first_line(error: BaseException | str) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def import_extra(module: str, needed_for: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say what to install."""
     try:

@@ -8,6 +8,8 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
+from argonne.errors import first_line
+
 T = TypeVar("T")
 
 
@@ -41,7 +43,7 @@ def reason(error: BaseException) -> str:
     while error.__cause__ is not None and type(error) is RuntimeError:  # "Error while uploading", which wraps the cause
         error = error.__cause__
     words = getattr(error, "server_message", None) or str(error)
-    return words.strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return first_line(words).rstrip(".") or type(error).__name__
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import base64
 import difflib
 import hashlib
 import inspect
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from argonne.errors import UserError
+from argonne.oom import oom_message
 
 _MODULE = "argonne_plugin"  # a plugin file's `__name__`
 
@@ -167,10 +167,10 @@ def reported(what: str) -> Iterator[None]:
     """Turn an error in the user's code into one line that says where it was raised."""
     try:
         yield
-    except (UserError, MemoryError):
+    except UserError:
         raise
     except Exception as error:
-        if re.search("out of memory|can't allocate memory", str(error)):
+        if oom_message(error):
             raise
         raise UserError(f"{what} failed: {describe_error(error)}") from error
 

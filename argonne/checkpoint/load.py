@@ -29,7 +29,7 @@ from argonne.checkpoint.format import (
 from argonne.checkpoint.parts import join_parts
 from argonne.console import log_if_large, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
-from argonne.errors import UserError
+from argonne.errors import UserError, first_line
 from argonne.fetch import fetch_folder
 from argonne.files import remove
 from argonne.interop.bases import find_base, keep_base, kept_base
@@ -37,6 +37,7 @@ from argonne.interop.hf_import import import_model
 from argonne.interop.model_card import CardFacts
 from argonne.interop.peft import is_adapter, open_adapter
 from argonne.interop.saved_model import SavedModel, grow_vocabulary, merge
+from argonne.oom import oom_message
 from argonne.ownership import is_checkpoint, is_export, is_ours
 
 Checksummer = Callable[[list[Path]], list[int]]
@@ -176,9 +177,9 @@ def _damage_reported(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from error
     except kinds as error:
-        if "allocate memory" in str(error):  # out of memory, which is no fault of the file
+        if oom_message(error):  # which is no fault of the file
             raise
-        raise Damaged(f"{path} is damaged, or is no checkpoint ({str(error).partition(chr(10))[0]}).") from error
+        raise Damaged(f"{path} is damaged, or is no checkpoint ({first_line(error)}).") from error
 
 
 def open_model(

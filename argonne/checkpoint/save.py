@@ -19,6 +19,7 @@ from argonne.checkpoint.parts import join_parts
 from argonne.console import format_bytes
 from argonne.errors import RunFailed
 from argonne.files import TEMPORARY, atomic, free_space, publish, remove, sync
+from argonne.oom import oom_message
 
 T = TypeVar("T")
 Tensors = Mapping[str, Tensor]
@@ -106,7 +107,7 @@ class AsyncSaver:
             outcome = write() or {}
         except (OSError, SafetensorError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            if isinstance(cause, RuntimeError) and "allocate memory" in str(cause):
+            if isinstance(cause, RuntimeError) and oom_message(cause):
                 raise
             outcome = getattr(cause, "strerror", None) or str(cause)
         checksums: dict[str, int] = {}

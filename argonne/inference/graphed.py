@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from argonne.console import warn
+from argonne.errors import first_line
 from argonne.inference.generate import Forward
 from argonne.kernels import cuda_graph, is_stock
 from argonne.model import fast, gpt
@@ -85,7 +86,7 @@ def graphed_forward(model: GPT, eager: Forward) -> Forward:
             try:
                 step = _DecodeStep(model, ids, filled, cache)
             except RuntimeError as error:
-                warn(f"generating goes on without a CUDA graph: {str(error).strip().splitlines()[0]}")
+                warn(f"generating goes on without a CUDA graph: {first_line(error)}")
                 failed = True
                 return eager(ids, positions, cache)
         return step(ids, filled)

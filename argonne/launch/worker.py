@@ -22,6 +22,7 @@ import psutil
 from argonne.console import add_log_listener
 from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.files import cache_folder, describe_os_error, is_disk_full
+from argonne.oom import locked_memory_message, oom_message
 from argonne.planner.hardware import Hardware
 from argonne.plugin import describe_error
 from argonne.training.heartbeat import Failure, SupervisorPipe, open_pipe
@@ -50,7 +51,7 @@ def run_worker(
     job: "Job", control: "ControlGroup", pipe: SupervisorPipe, device_index: int, log_file: TextIO
 ) -> Failure | None:
     """Train to the end of the run, or until it is stopped. Returns what went wrong, if anything did."""
-    from argonne.parallel.devices import oom_message, release_memory, set_device, use_deterministic_kernels
+    from argonne.parallel.devices import release_memory, set_device, use_deterministic_kernels
     from argonne.parallel.mesh import Mesh
     from argonne.training.checkpointer import Checkpointer
     from argonne.training.feed import Feed
@@ -90,8 +91,6 @@ def run_worker(
 @contextlib.contextmanager
 def _making_groups(rank: int) -> Iterator[None]:
     """No tensor exists yet, so a smaller micro-batch can't mend a lack of memory."""
-    from argonne.parallel.devices import oom_message
-
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
@@ -105,8 +104,6 @@ def _making_groups(rank: int) -> Iterator[None]:
 
 
 def classify(error: Exception, oom: str | None, rank: int, step: int) -> Failure:
-    from argonne.parallel.devices import locked_memory_message
-
     locked = locked_memory_message(error)
     if locked:
         message = (

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from argonne.console import format_duration
-from argonne.errors import RunFailed, UserError
+from argonne.errors import RunFailed, UserError, first_line
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ def init_cluster(rank: int, size: int, seconds: float) -> ControlGroup:
     except dist.DistError as error:
         what = "can't listen" if serves else "got no answer from rank 0"
         raise RunFailed(
-            f"rank {rank} {what} at {host}:{port} ({_first_line(error)}). See rank 0's output, and check MASTER_ADDR "
+            f"rank {rank} {what} at {host}:{port} ({first_line(error)}). See rank 0's output, and check MASTER_ADDR "
             "and MASTER_PORT."
         ) from error
     try:
@@ -117,7 +117,7 @@ def init_cluster(rank: int, size: int, seconds: float) -> ControlGroup:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     except (RuntimeError, OSError) as error:
         raise RunFailed(
-            f"rank {rank} can't connect to the other ranks ({_first_line(error)}). Set GLOO_SOCKET_IFNAME to an "
+            f"rank {rank} can't connect to the other ranks ({first_line(error)}). Set GLOO_SOCKET_IFNAME to an "
             "interface over which the nodes reach each other."
         ) from error
     return ControlGroup(rank, size, dist.new_group(timeout=_TIMEOUT, backend="gloo"))
@@ -170,10 +170,6 @@ def _interface(addresses: Sequence[str], rank: int) -> str | None:
         own = _own_address(remote[0])
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def destroy_groups(control: ControlGroup) -> None:

@@ -1,4 +1,4 @@
-"""Setting up a CPU or a GPU, timing it, and recognising when it is out of memory."""
+"""Setting up a CPU or a GPU, and timing it."""
 
 import ctypes
 import gc
@@ -18,18 +18,11 @@ import torch
 from torch import Tensor
 
 from argonne.errors import UserError
-from argonne.planner.hardware import check_device_name, cpu_has_bf16, gpu_dtypes, process_memory_limit
+from argonne.oom import ONEDNN_OOM
+from argonne.planner.hardware import check_device_name, cpu_has_bf16, gpu_dtypes
 from argonne.planner.simulator import Kind, Span
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-_ONEDNN_OOM = r"could not (create|execute) a primitive(?! descriptor)"  # all that oneDNN says of an OOM
-_NCCL_OOM = r"Failed to (CUDA |HIP )?(calloc|malloc|realloc|host alloc)"
-_LOCKED_MEMORY = re.compile(r"ibv_(reg_\w*mr|create_)\w*.*Cannot allocate memory")  # InfiniBand's, through NCCL
-_OUT_OF_MEMORY = re.compile(
-    r"DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|Cannot allocate memory|can't start new thread"
-    rf"|{_NCCL_OOM}|{_ONEDNN_OOM}"
-)
 
 
 def compute_dtype(precision: str) -> torch.dtype:
@@ -64,7 +57,7 @@ def set_device(kind: str, index: int, threads: int, precision: str) -> torch.dev
     if kind == "cpu":
         tune_allocator()
         # Some matmuls only warn of an OOM, and torch goes on without oneDNN, far more slowly.
-        warnings.filterwarnings("error", f"mkldnn.*{_ONEDNN_OOM}")
+        warnings.filterwarnings("error", f"mkldnn.*{ONEDNN_OOM}")
         return torch.device("cpu")
     torch.cuda.set_device(index)
     torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")  # "high" is TF32
@@ -157,37 +150,6 @@ def peak_memory(device: torch.device) -> int:
     if sys.platform == "linux" and (found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
         return int(found[1]) * 1024
     return psutil.Process().memory_info().rss
-
-
-def oom_message(error: BaseException | None) -> str | None:
-    """The allocator's message if an OOM caused `error`, else None. A pipeline schedule wraps what a stage raises."""
-    if locked_memory_message(error):
-        return None
-    while error is not None:
-        lines = str(error).strip().splitlines()
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return lines[0] if lines else type(error).__name__
-        if isinstance(error, SystemError) and "without exception set" in str(error) and process_memory_limit():
-            return "no memory for a Python frame"  # which is all that Python 3.11 says of it
-        if line := next(filter(_OUT_OF_MEMORY.search, lines), None):  # NCCL gives the cause last
-            return line
-        error = error.__cause__ or error.__context__
-    return None
-
-
-def locked_memory_message(error: BaseException | None) -> str | None:
-    """NCCL's message if the limit on locked memory caused `error`. It reads like an OOM, but no smaller plan helps."""
-    while error is not None:
-        for line in str(error).splitlines():
-            if _LOCKED_MEMORY.search(line):
-                return line.strip()
-        error = error.__cause__ or error.__context__
-    return None
-
-
-def oom_is_permanent(message: str) -> bool:
-    """Whether this process will go on failing once there is memory again. oneDNN builds no kernel after a failure."""
-    return bool(re.search(_ONEDNN_OOM, message))
 
 
 def measure_matmul_flops(precision: str, threads: int) -> float:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from argonne.data.loader import IGNORE, Batch, ReplicaBatch
+from argonne.errors import first_line
 from argonne.kernels.fp8 import Fp8Linear
 from argonne.kernels.fused_linear import FusedLinear, Task, run_or_defer
 from argonne.model import losses
@@ -19,8 +20,9 @@ from argonne.model.build import Materializer, stored_tensors
 from argonne.model.config import EMBEDDING
 from argonne.model.edit import training_only_names
 from argonne.model.gpt import GPT, KVCache
+from argonne.oom import oom_message
 from argonne.parallel.boundaries import Boundaries, keeping_buffers
-from argonne.parallel.devices import Timeline, compute_dtype, manual_seed, oom_message, release_memory, to_device
+from argonne.parallel.devices import Timeline, compute_dtype, manual_seed, release_memory, to_device
 from argonne.parallel.fsdp import all_reduce_across_groups
 from argonne.parallel.gradients import Gradients
 from argonne.parallel.graphs import GraphedStage
@@ -251,7 +253,7 @@ class Engine:
             except RuntimeError as error:
                 if oom_message(error):
                     raise
-                self._graph_error = str(error).strip().partition("\n")[0]
+                self._graph_error = first_line(error)
             release_memory()
         if self.plan.pp == 1:
             return partial(_run_single_stage, modules[0], self.timeline)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from argonne.errors import first_line
 from argonne.kernels import is_hooked, is_ours, is_stock, norms
 from argonne.kernels.attention import cpu_attention, gpu_attention
 from argonne.kernels.cross_entropy import can_fuse, softmax_for_compiler, softmax_with_gradient
@@ -21,8 +22,9 @@ from argonne.model.build import Materializer, stored_tensors
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
+from argonne.oom import oom_message
 from argonne.parallel.context_parallel import apply_cp, join_smears
-from argonne.parallel.devices import compute_dtype, oom_message, tune_allocator
+from argonne.parallel.devices import compute_dtype, tune_allocator
 from argonne.parallel.expert_parallel import ExpertParallel, apply_ep
 from argonne.parallel.loading import load_stages
 from argonne.parallel.mesh import Mesh
@@ -141,7 +143,7 @@ class Compiled:
         except torch._dynamo.exc.TorchDynamoException as error:
             if oom_message(error):
                 raise
-            self.error = str(error).strip().partition("\n")[0]
+            self.error = first_line(error)
             return self.fallback(*arguments)
         if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             self.error = "torch.compile is turned off in this environment, or its errors are suppressed"

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import shutil
 import subprocess
 import sys
@@ -216,11 +215,6 @@ def host_memory() -> int:
     """The free bytes, within the limits of the container or the scheduler's job."""
     limits = _cgroup_files("memory.max") + _cgroup_files("memory.limit_in_bytes")
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
-
-
-def process_memory_limit() -> int | None:
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
-    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
 
 
 def oom_kill_count() -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from argonne.errors import UserError
+from argonne.errors import UserError, first_line
 
 MAX_VALUES = 200_000  # with aliases expanded, which can multiply a few lines into billions
 
@@ -47,4 +47,4 @@ def read_yaml(path: Path) -> Any:
         line = (error.context_mark or error.problem_mark).line + 1  # type: ignore[union-attr]
         raise UserError(f"it is not valid YAML at line {line} ({error.problem})") from error
     except yaml.YAMLError as error:
-        raise UserError(f"it is not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8.") from error
+        raise UserError(f"it is not valid YAML ({first_line(error)}). Save it as UTF-8.") from error

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from argonne.checkpoint.parts import read_share
+from argonne.errors import first_line
 from argonne.kernels import cuda_graph
 from argonne.parallel.mesh import Mesh, size_of
 from argonne.parallel.owners import Round, rounds_of
@@ -90,7 +91,7 @@ class Optimizer:
                     self._update()
                 self._graph = graph
             except RuntimeError as error:
-                self.graph_error = str(error).strip().partition("\n")[0]
+                self.graph_error = first_line(error)
 
     def drop_graph(self) -> None:
         """Call this when the stages' graphs are dropped. The next graphed step captures anew."""

@@ -2,8 +2,8 @@
 
 from argonne.console import format_bytes
 from argonne.errors import RunFailed
+from argonne.oom import process_memory_limit
 from argonne.planner.estimate import Estimate
-from argonne.planner.hardware import process_memory_limit
 from argonne.planner.plan import Plan
 from argonne.training.heartbeat import Failure
 from argonne.training.job import Job

@@ -28,7 +28,8 @@ from argonne.interop.saved_model import LazyWeights, grow_vocabulary
 from argonne.model.build import build_model, seed_for, table_names
 from argonne.model.config import EMBEDDING, HEAD
 from argonne.model.trials import check_source
-from argonne.parallel.devices import oom_is_permanent, oom_message, peak_memory, release_memory
+from argonne.oom import oom_is_permanent, oom_message
+from argonne.parallel.devices import peak_memory, release_memory
 from argonne.parallel.engine import Engine
 from argonne.parallel.mesh import Mesh
 from argonne.plugin import Functions, reported

@@ -16,8 +16,8 @@ import pytest
 from argonne import finetune
 from argonne.errors import RunFailed
 from argonne.launch.run import run_from_keywords
+from argonne.oom import oom_message
 from argonne.parallel import control
-from argonne.parallel.devices import oom_message
 from argonne.training.run_dir import RunState
 from tests.launch import stand_ins
 from tests.launch.tracked import read_tensorboard

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from argonne import oom
 from argonne.errors import RunFailed
 from argonne.launch import supervisor
-from argonne.parallel import devices
 from argonne.training.run_dir import RunState
 from tests.recovery.commands import STEADY, copy_of, pretrain, saved_steps, train
 
@@ -21,8 +21,8 @@ LONG = THIN | {"block_size": 512, "batch_size": 1, "micro_batch_size": 1, "eval_
 
 @pytest.mark.parametrize("limit", [None, 10**9])
 def test_pythons_own_failure_to_allocate_is_an_oom_only_under_a_limit(monkeypatch, limit):
-    monkeypatch.setattr(devices, "process_memory_limit", lambda: limit)
-    assert bool(devices.oom_message(SystemError("error return without exception set"))) == bool(limit)
+    monkeypatch.setattr(oom, "process_memory_limit", lambda: limit)
+    assert bool(oom.oom_message(SystemError("error return without exception set"))) == bool(limit)
 
 
 @pytest.fixture(scope="module")
