@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from argonne.batch import IGNORE
 from argonne.checkpoint.format import read_log
 from argonne.checkpoint.load import open_model
 from argonne.data.tokenizer import Tokenizer
@@ -31,7 +32,7 @@ from argonne.model.build import (
 )
 from argonne.model.config import ArgonneConfig
 from argonne.model.edit import Edit, apply_edit, is_edited, parts_of, stock_name, training_only_names
-from argonne.model.gpt import GPT, IGNORE, LayerInputs
+from argonne.model.gpt import GPT, LayerInputs
 from argonne.model.losses import AddedLoss, adding_losses, token_weights
 from argonne.model.noise import random_ids
 from argonne.model.trials import require_stored_logits

@@ -17,7 +17,7 @@ from argonne.inference.options import PlacedModelOptions
 from argonne.records import Given, Paths
 
 if TYPE_CHECKING:
-    from argonne.data.loader import Batch
+    from argonne.batch import Batch
     from argonne.inference.scores import Score
 
 BATCH_TOKENS = 4096
@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> int:
         if value is not None and value < 1:
             raise UserError(f"{flag} is {value}, but must be at least 1.")
 
-    from argonne.data.tasks import load_tasks
+    from argonne.data.readers.tasks import load_tasks
 
     tasks = load_tasks(options.tasks or ())  # a bad one fails before torch and the model are loaded
 

@@ -23,7 +23,7 @@ from argonne.settings.presets import under_preset
 
 if TYPE_CHECKING:
     from argonne.data.corpus import Corpus
-    from argonne.data.store import Counts
+    from argonne.data.store.tokens import Counts
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def summarize(corpus: "Corpus") -> dict[str, Any]:
     """What --json prints. It covers all of --data, including the held-out tokens."""
-    from argonne.data.store import MemmapDataset, TokenStore, hash_ids
+    from argonne.data.store.tokens import MemmapDataset, TokenStore, hash_ids
 
     sources = (*corpus.sources, *corpus.val_sources)
     all_folders = [source.folder for source in sources if isinstance(source, MemmapDataset)]

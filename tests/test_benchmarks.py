@@ -11,7 +11,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from argonne import evaluate, finetune, load
-from argonne.data.tasks import load_tasks
+from argonne.data.readers.tasks import load_tasks
 from argonne.errors import UserError
 from argonne.inference.local import token_logprobs
 from argonne.inference.tasks import EncodedTask

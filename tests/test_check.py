@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from argonne import check
-from argonne.data.loader import Batch
+from argonne.batch import Batch
 from argonne.kernels.attention import block_mask
 from argonne.launch import check_worker
 from argonne.launch.check_job import Variant, tiny_workload

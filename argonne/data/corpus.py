@@ -8,11 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from argonne.batch import Batch
 from argonne.console import format_count, log, plural, printable, warn
-from argonne.data.cache import digest_of
-from argonne.data.duplicates import count_bits, find_duplicates, without_duplicates, without_leaks
 from argonne.data.loader import (
-    Batch,
     BatchSource,
     Cursor,
     Dataset,
@@ -24,14 +22,17 @@ from argonne.data.loader import (
     val_caps,
 )
 from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
-from argonne.data.overlap import NGRAM, overlapping
 from argonne.data.readers.base import File, MissingData, SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks
 from argonne.data.readers.hub import is_dataset, list_files
 from argonne.data.readers.sources import find_files, has_validation_split
-from argonne.data.store import MemmapDataset, StoreT, TokenManifest, TokenStore, is_token_store
+from argonne.data.store.base import StoreT
+from argonne.data.store.cache import digest_of
+from argonne.data.store.duplicates import count_bits, find_duplicates, without_duplicates, without_leaks
+from argonne.data.store.overlap import NGRAM, overlapping
+from argonne.data.store.tokenize import encode, in_batches, tokenize_text
+from argonne.data.store.tokens import MemmapDataset, TokenManifest, TokenStore, is_token_store
 from argonne.data.stream import HeldChunks, StreamingDataset, plan_stream
-from argonne.data.tokenize import encode, in_batches, tokenize_text
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.train import cached_tokenizer

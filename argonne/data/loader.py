@@ -16,39 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from argonne.batch import IGNORE, Batch
 from argonne.data.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Cursor = dict[str, Any]  # the data loader's state, as plain JSON: where the next batch starts
 
-IGNORE = -100  # the loss's ignore_index
-
 _UINT64 = (1 << 64) - 1
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: np.ndarray  # [batch, block_size] int64
-    targets: np.ndarray  # [batch, block_size], already shifted
-    positions: np.ndarray | None = None  # [batch, block_size]; a 0 starts a document, which attends only to itself
-
-    @property
-    def labelled(self) -> int:
-        return int(np.count_nonzero(self.targets != IGNORE))
-
-    def for_replica(self, replica: int, replicas: int) -> "ReplicaBatch":
-        own = slice(replica, None, replicas)
-        positions = None if self.positions is None else self.positions[own]
-        return ReplicaBatch(Batch(self.inputs[own], self.targets[own], positions), len(self.inputs), self.labelled)
-
-
-@dataclass(frozen=True)
-class ReplicaBatch:
-    """One replica's rows of a batch, with the counts of the whole."""
-
-    rows: Batch
-    batch_size: int
-    labelled: int
 
 
 class Row(NamedTuple):

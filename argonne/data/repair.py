@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from argonne.data.cache import digest_of, fingerprint_quickly
 from argonne.data.readers.base import ReadError
 from argonne.data.readers.documents import Chunk, FileOffset, read_chunks
+from argonne.data.store.cache import digest_of, fingerprint_quickly
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import read_json, write_text

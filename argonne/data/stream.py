@@ -18,14 +18,14 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from argonne.console import log, warn
-from argonne.data.cache import digest_of, fingerprint_quickly
 from argonne.data.loader import Cursor, Dataset, Permutation, Row, first_tokens
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, ReadError, SkipCounter, as_file, describe_skips
 from argonne.data.readers.documents import Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.repair import record_broken_row, was_repaired
-from argonne.data.store import holdout_size
-from argonne.data.tokenize import encode, estimate_size, in_batches
+from argonne.data.store.cache import digest_of, fingerprint_quickly
+from argonne.data.store.tokenize import encode, estimate_size, in_batches
+from argonne.data.store.tokens import holdout_size
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.records import from_dict

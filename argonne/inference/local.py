@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.inference.generate import Forward

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.data.tokenizer import Tokenizer
 
 NOT_CAUSAL = "not causal: the model reads later tokens"  # stands beside each score of such a model

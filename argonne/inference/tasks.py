@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from argonne.batch import IGNORE, Batch
 from argonne.console import warn
-from argonne.data.loader import IGNORE, Batch
-from argonne.data.tasks import Example, Task
+from argonne.data.readers.tasks import Example, Task
 from argonne.data.tokenizer import Tokenizer
 
 _MAX_PADDING = 0.25  # as a fraction of a sequence in a batch

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from argonne.batch import IGNORE
 from argonne.kernels import is_stock
 from argonne.kernels.fused_linear import FusedLinear
 from argonne.model.config import chunk_rows
 from argonne.model.edit import same_code
-from argonne.model.gpt import IGNORE, Head, LayerInputs
+from argonne.model.gpt import Head, LayerInputs
 from argonne.model.losses import add_loss, own_loss, record
 from argonne.model.token_rows import LinearWithRows
 

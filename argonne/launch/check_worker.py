@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.files import cache_folder
 from argonne.launch.check_job import CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.worker import assign_gpu, attach_to_supervisor, classify

@@ -4,8 +4,8 @@ import numpy as np
 
 from argonne.console import log, plural, warn
 from argonne.data.corpus import Corpus
-from argonne.data.overlap import overlapping
-from argonne.data.tasks import Task
+from argonne.data.readers.tasks import Task
+from argonne.data.store.overlap import overlapping
 from argonne.files import cache_folder
 from argonne.launch.new_run import ResolvedConfig
 

@@ -16,7 +16,7 @@ import yaml
 from argonne.checkpoint.format import list_checkpoints, read_log
 from argonne.console import format_bytes, format_duration, log, plural, printable, warn
 from argonne.data.chat.conversations import Conversations
-from argonne.data.tasks import load_tasks
+from argonne.data.readers.tasks import load_tasks
 from argonne.errors import UserError
 from argonne.files import require_space
 from argonne.launch.data_checks import check_data

@@ -15,7 +15,7 @@ from argonne.data.chat.options import ChatOptions
 from argonne.data.corpus import Corpus, prepare_corpus
 from argonne.data.options import DataOptions
 from argonne.data.readers.hub import is_dataset
-from argonne.data.store import MemmapDataset, is_token_store
+from argonne.data.store.tokens import MemmapDataset, is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import UserError

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from argonne.batch import IGNORE
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig, Yarn
 from argonne.model.experts import MoE
 from argonne.model.losses import own_loss
 from argonne.model.masks import dense_mask, is_causal, windows_of
 from argonne.model.rope import rope_frequencies
-
-IGNORE = -100  # a target that is left out of the loss
 
 
 class KVCache:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from argonne.data.loader import IGNORE, Batch, ReplicaBatch
+from argonne.batch import IGNORE, Batch, ReplicaBatch
 from argonne.errors import first_line
 from argonne.kernels.fp8 import Fp8Linear
 from argonne.kernels.fused_linear import FusedLinear, Task, run_or_defer

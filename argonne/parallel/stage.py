@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from argonne.batch import IGNORE
 from argonne.errors import UserError
 from argonne.kernels import is_stock
 from argonne.kernels.attention import block_mask, document_lengths
@@ -21,7 +22,7 @@ from argonne.kernels.cross_entropy import (
 )
 from argonne.model import gpt
 from argonne.model.edit import is_plain_block, tied_names
-from argonne.model.gpt import GPT, IGNORE, Block, KVCache, LayerInputs
+from argonne.model.gpt import GPT, Block, KVCache, LayerInputs
 from argonne.model.losses import adding_losses
 from argonne.model.masks import is_causal
 from argonne.parallel.context_parallel import chunk_of

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from argonne.data.loader import BatchSource, Cursor, Dealt, Prefetcher, ReplicaBatch, deal
+from argonne.batch import ReplicaBatch
+from argonne.data.loader import BatchSource, Cursor, Dealt, Prefetcher, deal
 from argonne.data.tokenizer import Tokenizer
 from argonne.parallel.mesh import Mesh
 from argonne.training.recipe import Recipe

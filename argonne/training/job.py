@@ -8,7 +8,7 @@ from argonne.checkpoint.format import Origin
 from argonne.data.chat.conversations import Conversations
 from argonne.data.corpus import Corpus
 from argonne.data.loader import Cursor
-from argonne.data.tasks import Task
+from argonne.data.readers.tasks import Task
 from argonne.data.tokenizer import Tokenizer
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Tuning

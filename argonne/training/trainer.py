@@ -14,11 +14,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from argonne.batch import Batch, ReplicaBatch
 from argonne.checkpoint.format import LogEntry
 from argonne.checkpoint.load import Checkpoint, open_origin, read_checkpoint
 from argonne.console import format_count, throttled
 from argonne.data.chat.template import encode_chat_prompt
-from argonne.data.loader import Batch, BatchSource, Cursor, ReplicaBatch
+from argonne.data.loader import BatchSource, Cursor
 from argonne.errors import RunFailed, UserError
 from argonne.inference.generate import generate
 from argonne.inference.sampling import Sampling

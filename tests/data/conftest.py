@@ -1,7 +1,8 @@
 import pytest
 
-from argonne.data import stream, tokenize
+from argonne.data import stream
 from argonne.data.readers import documents, text
+from argonne.data.store import tokenize
 from argonne.data.tokenizer import train
 
 

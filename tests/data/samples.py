@@ -10,13 +10,13 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
+from argonne.batch import IGNORE
 from argonne.data.corpus import Corpus, prepare_corpus
-from argonne.data.loader import IGNORE
 from argonne.data.options import DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.documents import read_chunks
 from argonne.data.readers.sources import find_files
-from argonne.data.store import TokenStore
+from argonne.data.store.tokens import TokenStore
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.train import train_tokenizer
 from argonne.records import from_dict

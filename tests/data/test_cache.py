@@ -1,6 +1,6 @@
 import os
 
-from argonne.data import cache
+from argonne.data.store import cache
 
 
 def test_a_file_is_hashed_again_only_when_it_has_changed(tmp_path, monkeypatch):

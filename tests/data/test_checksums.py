@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from argonne.data.checksums import BLOCK_BYTES, CheckedArray, write_checksums
+from argonne.data.store.checksums import BLOCK_BYTES, CheckedArray, write_checksums
 from argonne.errors import UserError
 
 

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from argonne import prepare as command
-from argonne.data import duplicates, overlap
 from argonne.data.corpus import prepare_corpus
 from argonne.data.options import DataOptions
+from argonne.data.store import duplicates, overlap
 from argonne.data.tokenizer.files import save_tokenizer
 from argonne.errors import UserError
 from tests.data.samples import (

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from argonne.data import store
+from argonne.data.store import base
+from argonne.data.store import tokens as store
 from argonne.errors import UserError
 from argonne.prepare import format_summary, summarize
 from tests.data.samples import (
@@ -103,7 +104,7 @@ def test_a_store_of_100_billion_tokens_opens_and_resumes_at_once(tmp_path):
     small, tokenizer = prepare(write_jsonl(tmp_path / "a.jsonl", ["a b"]), using=own_tokenizer())
     opened, tokens = store.TokenStore(small.sources[0].folder), 10**11
     index = replace(opened.manifest, counts=replace(opened.manifest.counts, tokens=tokens))
-    store.write_versioned(opened.folder / "store.json", index)
+    base.write_versioned(opened.folder / "store.json", index)
     try:
         with (opened.folder / "tokens.bin").open("r+b") as file:
             file.truncate(2 * tokens)

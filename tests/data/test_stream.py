@@ -106,7 +106,7 @@ def until_the_broken_row(tmp_path):
     lines = path.read_text().splitlines(keepends=True)
     path.write_text("".join([*lines[:140], "{broken\n", *lines[140:]]))
     with pytest.MonkeyPatch.context() as patch:  # planning reads the start of each file
-        patch.setattr("argonne.data.tokenize._HEAD_CHARS", 500)
+        patch.setattr("argonne.data.store.tokenize._HEAD_CHARS", 500)
         patch.setattr("argonne.data.stream._PLANNING_CHARS", 500)
         known, taken = stream(tmp_path / "d"), []
     with pytest.raises(UserError, match=r"line 141.*Repair the row, or pass --skip-bad-rows"):

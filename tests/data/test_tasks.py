@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from argonne.data.tasks import Example, load_tasks
+from argonne.data.readers.tasks import Example, load_tasks
 from argonne.errors import UserError
 from tests.data.readers.dataset_server import serving
 from tests.data.task_rows import task_rows, write_rows
@@ -115,7 +115,7 @@ def test_a_bad_task_is_named(tmp_path, monkeypatch, items, message):
 
 FROM_THE_HUB = """
 import dataclasses, datasets
-from argonne.data import tasks
+from argonne.data.readers import tasks
 
 datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 for name in ("arc_easy", "arc_challenge"):

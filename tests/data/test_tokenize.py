@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from argonne import files
-from argonne.data import tokenize
 from argonne.data.options import ReadOptions
 from argonne.data.readers import documents
-from argonne.data.tokenize import estimate_size
+from argonne.data.store import tokenize
+from argonne.data.store.tokenize import estimate_size
 from argonne.errors import UserError
 from argonne.prepare import summarize
 from tests.data.samples import (
@@ -124,7 +124,7 @@ def test_a_store_that_will_not_fit_is_refused_before_tokenizing(tmp_path, monkey
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
 def test_the_size_is_estimated_from_the_start(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("argonne.data.tokenize._HEAD_CHARS", 20_000)
+    monkeypatch.setattr("argonne.data.store.tokenize._HEAD_CHARS", 20_000)
     texts, path = some_documents(1000), tmp_path / name
     write_jsonl(tmp_path / "a.jsonl", texts)
     (tmp_path / "a.txt").write_text("\n".join(texts), "utf-16")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.inference.local import score
 from argonne.inference.scores import Score
 from tests.inference.spelling import byte_tokenizer

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from argonne.data.loader import IGNORE
-from argonne.data.tasks import Example, Task
+from argonne.batch import IGNORE
+from argonne.data.readers.tasks import Example, Task
 from argonne.inference.local import token_logprobs
 from argonne.inference.tasks import EncodedTask
 from argonne.kernels import cross_entropy

@@ -11,7 +11,7 @@ from argonne.checkpoint.load import open_model
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.template import encode_chat_prompt
 from argonne.data.chat.tokenize import chat_tokenizer
-from argonne.data.store import TokenStore
+from argonne.data.store.tokens import TokenStore
 from argonne.data.tokenizer.files import load_tokenizer, save_tokenizer
 from argonne.interop.hf_export import write_folder
 from tests.interop.models import ORIGINAL, edit_json, random_model

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from argonne.data.loader import Batch
+from argonne.batch import Batch
 from argonne.kernels.fp8 import E4M3, E5M2, Fp8Linear, GatheredFp8Linear, to_fp8
 from argonne.parallel.control import ControlGroup
 from tests.model.models import materialized

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from argonne import finetune, load
+from argonne.batch import IGNORE
 from argonne.checkpoint.load import newest_checkpoint
-from argonne.data.loader import IGNORE
 from argonne.errors import UserError
 from argonne.launch.resolve import Command, resolve
 from argonne.launch.run import run_from_keywords

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from argonne import ArgonneModel, add_loss
-from argonne.data.loader import Batch
+from argonne.batch import Batch
 from argonne.errors import UserError
 from argonne.inference.local import local_forward
 from argonne.model import experts, gpt

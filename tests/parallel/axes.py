@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.launch.worker import attach_to_supervisor
 from argonne.model.build import build_model, initial_value
 from argonne.model.config import EMBEDDING, ArgonneConfig

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.launch.worker import attach_to_supervisor
 from argonne.model.build import build_model
 from argonne.model.config import EMBEDDING, ArgonneConfig

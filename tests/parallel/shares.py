@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from argonne.checkpoint.parts import JoinedParts, join_parts
-from argonne.data.checksums import CheckedArray
+from argonne.data.store.checksums import CheckedArray
 from argonne.errors import UserError
 from argonne.model import build
 from argonne.parallel import owners, peer_watch

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from argonne.data.loader import IGNORE, Batch
+from argonne.batch import IGNORE, Batch
 from argonne.errors import UserError
 from argonne.launch.supervisor import run_workers
 from argonne.model.build import Materializer, build_model

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from argonne.data.loader import Batch, ReplicaBatch
+from argonne.batch import Batch, ReplicaBatch
 from argonne.model.build import build_model, table_names
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Tuning

@@ -7,17 +7,18 @@ from typing import Literal
 
 import numpy as np
 
+from argonne.batch import IGNORE, Batch
 from argonne.console import format_count, printable
-from argonne.data.cache import digest_of
 from argonne.data.chat.duplicates import report_leak, without_duplicates
 from argonne.data.chat.labels import Example
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ChatDataset, ExampleManifest, ExampleStore, PackedSequences
 from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe_dropped, tokenize_conversations
 from argonne.data.corpus import find_inputs, with_validation_splits
-from argonne.data.loader import IGNORE, Batch, BatchSource, val_caps
+from argonne.data.loader import BatchSource, val_caps
 from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
-from argonne.data.store import is_token_store
+from argonne.data.store.cache import digest_of
+from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import cache_folder

@@ -11,7 +11,7 @@ import xxhash
 from argonne.console import log, plural, warn
 from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest, ExampleStore
 from argonne.data.loader import batched
-from argonne.data.store import StoreWriter
+from argonne.data.store.base import StoreWriter
 from argonne.errors import UserError
 
 

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from argonne.data.chat.labels import Example
 from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
-from argonne.data.store import Arrays, IndexedStore, holdout_size
+from argonne.data.store.base import Arrays, IndexedStore
+from argonne.data.store.tokens import holdout_size
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 

@@ -15,7 +15,6 @@ import numpy as np
 import tokenizers
 
 from argonne.console import throttled, warn
-from argonne.data.cache import digest_of, fingerprint_files
 from argonne.data.chat.formats import Columns, Conversation, conversation_records, recognise
 from argonne.data.chat.labels import Rendered, TurnFinder, label, render
 from argonne.data.chat.options import ChatOptions
@@ -24,8 +23,9 @@ from argonne.data.chat.template import Template, default_template, template_of, 
 from argonne.data.chat.unused import describe_unused
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter
-from argonne.data.store import StoreWriter
-from argonne.data.tokenize import id_type, in_batches
+from argonne.data.store.base import StoreWriter
+from argonne.data.store.cache import digest_of, fingerprint_files
+from argonne.data.store.tokenize import id_type, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 

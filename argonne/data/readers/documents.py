@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argonne.data.columns import MASK_COLUMNS, choose_column, columns_of, content_of
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, format_of
+from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of
 from argonne.data.readers.csv import read_csv
 from argonne.data.readers.json import read_json
 from argonne.data.readers.text import open_text

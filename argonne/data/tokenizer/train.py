@@ -11,14 +11,15 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from argonne.console import format_bytes, log
-from argonne.data.cache import digest_of, fingerprint_files, fingerprint_quickly, load_or_build
 from argonne.data.options import DataOptions, ReadOptions
 from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
 from argonne.data.readers.documents import CHUNK_CHARS, OVERLAP_CHARS, Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
-from argonne.data.store import FORMAT, MAX_VAL_SHARE, ValSelector, read_versioned, write_versioned
-from argonne.data.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
+from argonne.data.store.base import FORMAT, read_versioned, write_versioned
+from argonne.data.store.cache import digest_of, fingerprint_files, fingerprint_quickly, load_or_build
+from argonne.data.store.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
+from argonne.data.store.tokens import MAX_VAL_SHARE, ValSelector
 from argonne.data.tokenizer import Tokenizer
 from argonne.files import cache_folder
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from argonne.batch import IGNORE
 from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ExampleStore
-from argonne.data.loader import IGNORE, deal
+from argonne.data.loader import deal
 from argonne.data.options import DataOptions
 from argonne.errors import UserError
 from argonne.records import from_dict

@@ -17,27 +17,14 @@ import xxhash
 from tqdm import tqdm
 
 from argonne.console import format_bytes, format_count, is_interactive, log, throttled
-from argonne.data.cache import fingerprint_files
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
 from argonne.data.readers.documents import OVERLAP_CHARS, Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
-from argonne.data.store import (
-    DOCUMENT,
-    DOCUMENTS,
-    IDS,
-    PROGRESS,
-    TOKENIZER,
-    VAL_SPANS,
-    Arrays,
-    Counts,
-    StoreWriter,
-    TokenManifest,
-    TokenStore,
-    read_versioned,
-    write_versioned,
-)
+from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned, write_versioned
+from argonne.data.store.cache import fingerprint_files
+from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, IDS, TOKENIZER, VAL_SPANS, Counts, TokenManifest, TokenStore
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import save_tokenizer
 from argonne.errors import UserError

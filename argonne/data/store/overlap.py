@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from argonne.console import log_if_large
-from argonne.data.cache import cached_file
 from argonne.data.loader import batched, first_tokens
-from argonne.data.store import MemmapDataset
+from argonne.data.store.cache import cached_file
+from argonne.data.store.tokens import MemmapDataset
 from argonne.data.stream import StreamingDataset
 from argonne.data.tokenizer import Tokenizer
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from argonne.data.loader import IGNORE
+from argonne.batch import IGNORE
 from argonne.data.options import ReadOptions, parse_template
 from argonne.data.readers.base import MAX_RECORD_BYTES, File, Record, SkipCounter, too_large
 from argonne.data.readers.csv import parse_cell

@@ -15,21 +15,21 @@ import numpy as np
 import xxhash
 
 from argonne.console import log_if_large
-from argonne.data.cache import cached_file
-from argonne.data.store import (
+from argonne.data.store.base import StoreWriter
+from argonne.data.store.cache import cached_file
+from argonne.data.store.tokenize import count_documents, save_store_tokenizer
+from argonne.data.store.tokens import (
     DOCUMENT,
     DOCUMENTS,
     IDS,
     VAL_SPANS,
     Counts,
     MemmapDataset,
-    StoreWriter,
     TokenManifest,
     TokenStore,
     ValSelector,
     holdout_size,
 )
-from argonne.data.tokenize import count_documents, save_store_tokenizer
 from argonne.errors import UserError
 from argonne.files import require_space
 

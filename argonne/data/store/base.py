@@ -1,0 +1,146 @@
+"""What the stores of text and of conversations share: a folder of flat arrays with a JSON manifest."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from argonne.console import warn
+from argonne.data.store.cache import digest_of, load_or_build
+from argonne.data.store.checksums import CheckedArray, damaged, write_checksums
+from argonne.data.tokenizer import HF_SETTINGS
+from argonne.errors import UserError
+from argonne.files import publish, remove, sync, write_text
+from argonne.ownership import remove_temporaries
+from argonne.records import from_dict
+
+T = TypeVar("T")
+ManifestT = TypeVar("ManifestT", bound="Manifest")
+StoreT = TypeVar("StoreT", bound="IndexedStore[Any]")
+Arrays = dict[str, tuple[np.dtype, int]]  # each file's dtype and length
+
+FORMAT = 1
+PROGRESS = "progress.json"  # in an unfinished store that can be resumed
+
+
+class Manifest(Protocol):
+    id_type: str
+
+    def arrays(self) -> Arrays: ...
+
+
+class IndexedStore(Generic[ManifestT]):
+    """A folder of flat binary arrays and a JSON manifest. Opening it reads only the manifest and the files' sizes."""
+
+    subfolder: ClassVar[str]  # of the cache
+    manifest_name: ClassVar[str]
+    manifest_type: type[ManifestT]
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.manifest: ManifestT = read_versioned(self.folder / self.manifest_name, self.manifest_type)
+        if self.manifest.id_type not in ("<u2", "<u4"):
+            raise damaged(self.folder / self.manifest_name, f"ids of type {self.manifest.id_type}")
+        for name, (dtype, length) in self.manifest.arrays().items():
+            path, size = self.folder / name, length * dtype.itemsize
+            if (found := path.stat().st_size if path.is_file() else None) != size:
+                raise damaged(path, "it is missing" if found is None else f"it has {found} bytes, not {size}")
+
+    def memmap(self, name: str) -> np.ndarray:
+        dtype, _ = self.manifest.arrays()[name]
+        return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
+
+    @classmethod
+    def verified(cls: type[StoreT], folder: str | Path) -> StoreT:
+        """Open a store, and compare its files with their checksums."""
+        store = cls(folder)
+        for name in store.manifest.arrays():
+            store._verify(name)
+        return store
+
+    def _verify(self, name: str) -> None:
+        CheckedArray(self.folder / name, np.dtype(np.uint8)).check(whole=True)
+
+    @classmethod
+    def cached(cls: type[StoreT], cache: Path, key: list[Any], write: Callable[[Path], Any]) -> StoreT:
+        """Open the cache's store for `key`. If there is none, `write` fills a folder and returns its manifest."""
+        folder = cache / cls.subfolder / digest_of([FORMAT, *key])[:24]
+        unfinished = folder.with_name(f"{folder.name}.partial")
+
+        def build() -> None:
+            if folder.exists():
+                warn(f"the store {folder} is damaged, and will be rebuilt")
+            unfinished.mkdir(exist_ok=True)
+            remove_temporaries(unfinished, names=".+")
+            try:
+                manifest = write(unfinished)
+                write_versioned(unfinished / cls.manifest_name, manifest)
+                for name in manifest.arrays():
+                    write_checksums(unfinished / name)
+                remove(unfinished / PROGRESS)
+                publish(unfinished, folder)
+            finally:
+                if not (unfinished / PROGRESS).exists():
+                    remove(unfinished)
+
+        return load_or_build(folder, cls.verified, build)
+
+    @classmethod
+    def reopen(cls: type[StoreT], folder: str, cache: Path, matches: Callable[[Any], bool]) -> StoreT | None:
+        """Find a resumed run's store, in `folder` or in a cache that has moved, if its manifest `matches`."""
+        for path in (folder, cache / cls.subfolder / Path(folder).name):
+            with suppress(UserError):
+                if matches((store := cls.verified(path)).manifest):
+                    return store
+        return None
+
+
+class StoreWriter:
+    """Appends to a store's arrays and hashes them. It first truncates each file to its length in `arrays`."""
+
+    def __init__(self, folder: Path, arrays: Arrays) -> None:
+        self._folder, self._arrays = folder, arrays
+        self.hashes = {name: hashlib.sha256() for name in arrays}
+        for name, (dtype, length) in arrays.items():
+            with (folder / name).open("a+b") as file:
+                file.truncate(length * dtype.itemsize)
+                file.seek(0)
+                while block := file.read(1 << 20):
+                    self.hashes[name].update(block)
+
+    def append(self, name: str, values: Any) -> None:
+        content = np.asarray(values, dtype=self._arrays[name][0]).tobytes()
+        self.hashes[name].update(content)
+        with (self._folder / name).open("ab") as file:
+            file.write(content)
+
+    def combined_sha256(self) -> str:
+        """One hash of all the arrays."""
+        return hashlib.sha256(b"".join(part.digest() for part in self.hashes.values())).hexdigest()
+
+    def save_progress(self, progress: Any) -> None:
+        """Sync the arrays, and then record how far they go."""
+        for name in self._arrays:
+            sync(self._folder / name)
+        write_versioned(self._folder / PROGRESS, progress)
+
+
+def write_versioned(path: Path, value: Any) -> None:
+    """Write a dataclass as JSON, with the format's version. A tokenizer's `HF_SETTINGS` have files of their own."""
+    values = {name: item for name, item in asdict(value).items() if name not in HF_SETTINGS}
+    write_text(path, json.dumps({"format": FORMAT, **values}) + "\n")
+
+
+def read_versioned(path: Path, cls: type[T]) -> T:
+    try:
+        values = json.loads(path.read_bytes())
+        if (version := values.pop("format")) <= FORMAT:
+            return from_dict(cls, values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(path, error) from error
+    raise UserError(f"{path} has format {version}, and this Argonne reads up to {FORMAT}. Upgrade Argonne.")
