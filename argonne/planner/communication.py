@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argonne.planner.cost_model import MUON_ROUND_BYTES, Costs, Mode, axis_collectives, shard_of
+from argonne.planner.cost_model import MUON_ROUND_BYTES, Costs, axis_collectives, residual_bytes, shard_of
 from argonne.planner.links import Collective, Operation
+from argonne.planner.plan import Plan
 from argonne.planner.workload import Part, Workload, uses_muon
 
 _BUCKET_BYTES = 2**25  # of ZeRO-1's fp32 gradients
@@ -23,44 +24,43 @@ class Exchanges(NamedTuple):
     update: list[Collective]  # in and after the optimizer's step
 
 
-def exchanges_of(work: Workload, part: Part, mode: Mode) -> Exchanges:
-    if part.kind == "embedding" and work.config.tie_embeddings and mode.ends_share_rank:
+def exchanges_of(work: Workload, part: Part, plan: Plan) -> Exchanges:
+    if part.kind == "embedding" and work.config.tie_embeddings and plan.ends_share_rank:
         return Exchanges([], [], [], [], [])  # the head has its matrix
-    shard = shard_of(work, part, mode)
+    shard = shard_of(work, part, plan)
     own = shard.part
     muon_elements = own.trained_matrices if uses_muon(work, part) and not part.experts else 0
-    update_itemsize = 2 if mode.precision in ("bf16", "fp8") else 4
 
     def muon(pieces: float, holders: int) -> Collective:
         """A rank's pieces of split matrices go to their owners in fp32, and those of the updates come back."""
         rounds = 4 * pieces / MUON_ROUND_BYTES
-        return Collective("all_to_all", (4 + update_itemsize) * pieces, holders, calls=2 * rounds)
+        return Collective("all_to_all", (4 + residual_bytes(plan.precision)) * pieces, holders, calls=2 * rounds)
 
-    if mode.fsdp_shards and shard.shards > 1:
-        gather = [Collective("all_gather", mode.itemsize * own.parameters, shard.shards, shard.stride)]
-        reshards = mode.pp == 1 and part.kind in ("attention", "mlp")
+    if plan.fsdp and shard.shards > 1:
+        gather = [Collective("all_gather", plan.itemsize * own.parameters, shard.shards, shard.stride)]
+        reshards = plan.pp == 1 and part.is_sublayer
         scatter = [Collective("reduce_scatter", 4 * own.trained, shard.shards, shard.stride)]
         groups = shard.replicas // shard.shards
         across = Collective("all_reduce", 4 * own.trained / shard.shards, groups, shard.shards * shard.stride)
-        update = [muon(muon_elements / shard.shards, shard.shards * mode.tp)]
+        update = [muon(muon_elements / shard.shards, shard.shards * plan.tp)]
         return Exchanges(gather, gather if reshards else [], scatter if own.trained else [], [across], update)
 
     buckets = 4 * own.trained / _BUCKET_BYTES
     reduce = Collective("reduce", 4 * own.trained, shard.replicas, shard.stride, buckets)
     is_tied_head = part.kind == "head" and work.config.tie_embeddings
-    cast = 0 if is_tied_head or mode.fsdp_shards else own.trained_matrices  # only `FusedLinear` keeps a cast
-    weights = mode.itemsize * cast + 4 * (own.trained - cast)
+    cast = 0 if is_tied_head or plan.fsdp else own.trained_matrices  # only `FusedLinear` keeps a cast
+    weights = plan.itemsize * cast + 4 * (own.trained - cast)
     broadcast = Collective("broadcast", weights, shard.replicas, shard.stride, buckets)
-    return Exchanges([], [], [], [reduce], [broadcast, muon(muon_elements / shard.replicas, mode.tp)])
+    return Exchanges([], [], [], [reduce], [broadcast, muon(muon_elements / shard.replicas, plan.tp)])
 
 
-def part_traffic(work: Workload, part: Part, mode: Mode, runs: int, micro_batches: int) -> Counter[Operation]:
+def part_traffic(work: Workload, part: Part, plan: Plan, runs: int, micro_batches: int) -> Counter[Operation]:
     """The bytes in a part's collectives, for a step of so many `runs` of a schedule of `micro_batches`."""
-    exchanges = exchanges_of(work, part, mode)
-    forward = axis_collectives(work.config, shard_of(work, part, mode), mode)
+    exchanges = exchanges_of(work, part, plan)
+    forward = axis_collectives(work.config, shard_of(work, part, plan), plan)
     backward = [each._replace(operation=_IN_BACKWARD.get(each.operation, each.operation)) for each in forward]
-    recomputed = forward if mode.checkpointed and part.kind in ("attention", "mlp") else []
-    if not mode.compiled and not work.config.dropout:  # recomputing stops at the last tensor that is saved
+    recomputed = forward if plan.activation_checkpointing and part.is_sublayer else []
+    if not plan.compile and not work.config.dropout:  # recomputing stops at the last tensor that is saved
         recomputed = [each for each in recomputed if each.operation != "reduce_scatter"]
     repeats = [
         (runs * micro_batches, forward + recomputed + backward),

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from argonne.model.config import CPU_BLOCK, ArgonneConfig, chunk_rows, uses_blockwise_attention
-from argonne.planner.hardware import GPUS, STAND_IN, Hardware
+from argonne.planner.hardware import Hardware
 from argonne.planner.links import Collective, Links, links_of
-from argonne.planner.plan import Precision
+from argonne.planner.plan import Plan, Precision
 from argonne.planner.workload import Kind, Part, Workload, mean_keys, uses_muon
 
 # From an H200. A graph's replay is bound by its kernels' own latency, and fp8's gain is net of quantizing.
@@ -40,7 +40,7 @@ def speeds_of(hardware: Hardware, precision: Precision, threads: int, workers: i
     """Nominal speeds, or on a CPU ones scaled to the `measured` FLOP/s of a thread."""
     links = links_of(hardware, workers)
     if hardware.kind == "cuda":
-        gpu = hardware.gpu or GPUS[STAND_IN]
+        gpu = hardware.planned_gpu
         peak = gpu.flops / (8 if precision == "fp32" else 1)
         loops = not has_grouped_kernel(hardware, precision)
         return Speeds(0.75 * peak, 0.35 * peak, 0.8 * gpu.bandwidth, 1.9e-3, 256, 200, links, loops)
@@ -68,28 +68,10 @@ class Costs(NamedTuple):
     scratch: np.ndarray  # bytes of temporaries while the part runs
     deferred: np.ndarray  # bytes beyond the activations that its weights' gradients read, if they are deferred
 
-
-class Mode(NamedTuple):
-    """The fields of a plan that a part's cost depends on."""
-
-    on_gpu: bool
-    precision: Precision
-    compiled: bool
-    micro_batch_size: int
-    checkpointed: bool
-    replicas: int = 1  # dp times cp
-    fsdp_shards: int = 0  # the replicas that share a copy of the weights, or 0 without FSDP
-    pp: int = 1
-    graphed: bool = False
-    tp: int = 1
-    cp: int = 1
-    ep: int = 1
-    ends_share_rank: bool = True  # whether the embedding and the head do
-
     @property
-    def itemsize(self) -> int:
-        """The bytes in an element of the compute dtype."""
-        return 4 if self.precision == "fp32" else 2
+    def passes(self) -> np.ndarray:
+        """The seconds of the forward and the whole backward pass."""
+        return self.forward + self.backward + self.wgrad
 
 
 class Shard(NamedTuple):
@@ -102,66 +84,63 @@ class Shard(NamedTuple):
     shards: int  # the replicas that divide the optimizer's state, and under FSDP the weights
 
 
-def shard_of(work: Workload, part: Part, mode: Mode) -> Shard:
-    config, tokens = work.config, mode.micro_batch_size * work.block_size / mode.cp
+def shard_of(work: Workload, part: Part, plan: Plan) -> Shard:
+    config = work.config
+    tokens = plan.micro_batch_size * work.block_size / plan.cp
     if part.experts:  # tp leaves them whole, and gives each rank a chunk of the sequence
-        split, degree, replicas = part.experts, mode.ep, mode.replicas * mode.tp // mode.ep
-        tokens *= (_EP_IMBALANCE if mode.ep > 1 else 1) / mode.tp
+        split = part.experts
+        degree = plan.ep
+        tokens *= (_EP_IMBALANCE if plan.ep > 1 else 1) / plan.tp
     else:
-        split, degree, replicas = part.matrices + part.tables or part.parameters, mode.tp, mode.replicas
-        if part.kind == "attention" and config.n_kv_head % mode.tp:  # every rank has all the keys and values
+        split = part.matrices + part.tables or part.parameters
+        degree = plan.tp
+        if part.kind == "attention" and config.n_kv_head % plan.tp:  # every rank has all the keys and values
             split -= 2 * config.n_kv_head * config.head_dim * config.n_embd + part.tables
     if degree > 1:
         held = 1 - split * (1 - 1 / degree) / part.parameters
         counts = ("matrices", "trained_matrices", "parameters", "trained", *(() if part.experts else ("active",)))
         part = part._replace(**{name: round(held * getattr(part, name)) for name in counts})
-    stride = mode.ep if part.experts else mode.tp
-    shards = mode.fsdp_shards * mode.tp // stride if mode.fsdp_shards else replicas
-    return Shard(part, replicas, tokens, stride, shards)
+    return Shard(part, plan.ranks_per_stage // degree, tokens, degree, plan.state_shards // degree)
 
 
-def part_costs(work: Workload, mode: Mode, speeds: Speeds) -> Costs:
-    return Costs(*distinct_costs(work, mode, speeds)[:, work.distinct_index])
-
-
-def distinct_costs(work: Workload, mode: Mode, speeds: Speeds) -> np.ndarray:
+def distinct_costs(work: Workload, plan: Plan, speeds: Speeds) -> np.ndarray:
     """A row for each field of `Costs`, and a column for each distinct part."""
     columns = []
     for part in work.distinct_parts:
-        shard = shard_of(work, part, mode)
-        seconds = *_pass_seconds(work, shard, mode, speeds), _update_seconds(work, shard, mode, speeds)
-        columns.append((*seconds, *_bytes(work, shard, mode), _deferred_bytes(work.config, shard, mode)))
+        shard = shard_of(work, part, plan)
+        seconds = *_pass_seconds(work, shard, plan, speeds), _update_seconds(work, shard, plan, speeds)
+        columns.append((*seconds, *_bytes(work, shard, plan), _deferred_bytes(work.config, shard, plan)))
     return np.array(columns).T
 
 
-def _pass_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> tuple[float, float, float]:
+def _pass_seconds(work: Workload, shard: Shard, plan: Plan, speeds: Speeds) -> tuple[float, float, float]:
     config = work.config
     part = shard.part
     tokens = shard.tokens
-    matmuls = config.n_experts / mode.ep / config.experts_per_token if part.experts else 1  # that share the tokens
+    matmuls = config.n_experts / plan.ep / config.experts_per_token if part.experts else 1  # that share the tokens
     rows = tokens + matmuls * speeds.half_rate_rows
     per_weight = 2 * rows * (1 + speeds.half_rate_width / config.n_embd) / speeds.matmul
-    keys = mean_keys(work.block_size, part.window if mode.on_gpu else None)  # a CPU skips no masked window
+    keys = mean_keys(work.block_size, part.window if plan.on_gpu else None)  # a CPU skips no masked window
     square = 2 * (2 * keys + _DIAGONAL) * config.n_head * config.head_dim if part.kind == "attention" else 0
-    attention = tokens * square / mode.tp / speeds.attention
-    moved = part.saved * _saved_by_rank(config, part, mode) * (2.0 if mode.compiled else 4.0)
+    attention = tokens * square / plan.tp / speeds.attention
+    moved = part.saved * _saved_by_rank(config, part, plan) * (2.0 if plan.compile else 4.0)
     if part.kind == "head":
-        moved += config.vocab_size / mode.tp * (4 if mode.compiled else 12)
+        moved += config.vocab_size / plan.tp * (4 if plan.compile else 12)
     quantized = 0.0
-    if mode.precision == "fp8" and mode.on_gpu and part.kind in ("attention", "mlp") and not part.experts:
+    if plan.precision == "fp8" and plan.on_gpu and part.is_sublayer and not part.experts:
         per_weight *= 1 - (1 - _FP8_MATMUL_TIME) * part.trained_matrices / max(part.matrices, 1)
-        moved *= 1.5 if mode.compiled else 4
-        if mode.fsdp_shards:  # each use reads the gathered bf16 weights for their scale, and again to write fp8
-            quantized = (5 if mode.compiled else 20) * part.trained_matrices / speeds.memory
+        moved *= 1.5 if plan.compile else 4
+        if plan.fsdp:  # each use reads the gathered bf16 weights for their scale, and again to write fp8
+            quantized = (5 if plan.compile else 20) * part.trained_matrices / speeds.memory
     elementwise = tokens * moved / speeds.memory
-    waiting = speeds.links.seconds(*axis_collectives(config, shard, mode))
-    if part.experts and mode.ep > 1:  # the host waits for the all-to-alls' sizes
+    waiting = speeds.links.seconds(*axis_collectives(config, shard, plan))
+    if part.experts and plan.ep > 1:  # the host waits for the all-to-alls' sizes
         waiting += speeds.launch / 4
 
     matmul = part.active * per_weight
     wgrad_matmul = part.trained_active * per_weight
     if part.experts and speeds.loops_over_experts:  # the host reads the counts, so it can't run ahead of the device
-        launches = 3 * config.n_experts / mode.ep * _EXPERT_LAUNCH
+        launches = 3 * config.n_experts / plan.ep * _EXPERT_LAUNCH
         matmul = max(matmul, launches)
         wgrad_matmul = max(wgrad_matmul, launches * (part.trained_matrices > 0))
         waiting += speeds.launch / 2
@@ -171,86 +150,86 @@ def _pass_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> t
     wgrad = wgrad_matmul + 12 * part.trained / speeds.memory
     if part.kind == "head":  # it computes its gradients in the forward pass
         forward, backward, wgrad = forward + backward + wgrad, 0.0, 0.0
-    elif mode.checkpointed:
+    elif plan.activation_checkpointing:
         backward += forward
-    if mode.on_gpu:  # the host runs ahead of the device, unless it is the slower
-        host = (_GRAPHED_SUBLAYER if mode.graphed else speeds.launch) * (1 if mode.compiled else _EAGER_HOST_COST)
-        slowdown = max(1.0, host / (forward + backward + wgrad + 1e-9)) if part.kind in ("attention", "mlp") else 1.0
+    if plan.on_gpu:  # the host runs ahead of the device, unless it is the slower
+        host = (_GRAPHED_SUBLAYER if plan.cuda_graphs else speeds.launch) * (1 if plan.compile else _EAGER_HOST_COST)
+        slowdown = max(1.0, host / (forward + backward + wgrad + 1e-9)) if part.is_sublayer else 1.0
         forward, backward, wgrad = forward * slowdown, backward * slowdown, wgrad * slowdown
     else:
         forward, backward = forward + speeds.launch / 2, backward + speeds.launch / 2
     return forward, backward, wgrad
 
 
-def _update_seconds(work: Workload, shard: Shard, mode: Mode, speeds: Speeds) -> float:
+def _update_seconds(work: Workload, shard: Shard, plan: Plan, speeds: Speeds) -> float:
     config = work.config
     part = shard.part
     update = 40 * part.trained / speeds.memory / shard.shards
     if uses_muon(work, part):
         owners: float = shard.shards
         if not part.experts:  # a matrix has one owner, so ranks are idle if there are too few to go round
-            owners = min(owners, max(1, work.muon_elements / mode.pp / mode.tp / max(work.matrix_sizes)))
+            owners = min(owners, max(1, work.muon_elements / plan.pp / plan.tp / max(work.matrix_sizes)))
         short_side = min(config.n_embd, config.mlp_width) if part.experts else config.n_embd
         update += 26 * short_side * part.trained_matrices / speeds.matmul / owners
-    if mode.on_gpu and not mode.graphed:
-        update = max(update, _OPTIMIZER_HOST_COST / (1 if mode.fsdp_shards else shard.replicas))
+    if plan.on_gpu and not plan.cuda_graphs:
+        update = max(update, _OPTIMIZER_HOST_COST / (1 if plan.fsdp else shard.replicas))
     return update
 
 
-def axis_collectives(config: ArgonneConfig, shard: Shard, mode: Mode) -> list[Collective]:
+def axis_collectives(config: ArgonneConfig, shard: Shard, plan: Plan) -> list[Collective]:
     """The collectives of tp, cp and ep in a part's forward pass. Its backward pass mirrors them, and none overlaps."""
     kind = shard.part.kind
-    hidden = shard.tokens * config.n_embd * mode.itemsize
+    hidden = shard.tokens * config.n_embd * plan.itemsize
     if shard.part.experts:  # to the experts and back
-        return [Collective("all_to_all", 2 * config.experts_per_token * hidden, mode.ep, calls=2)]
+        return [Collective("all_to_all", 2 * config.experts_per_token * hidden, plan.ep, calls=2)]
     collectives = []
-    if mode.tp > 1 and kind != "embedding":
-        collectives.append(Collective("all_gather", hidden, mode.tp))
-    if mode.tp > 1 and kind != "head":
-        collectives.append(Collective("reduce_scatter", hidden, mode.tp))
-    if mode.cp > 1 and kind == "attention":  # queries and outputs, keys and values
-        heads = 2 * (config.n_head + math.lcm(config.n_kv_head, mode.tp * mode.cp)) / mode.tp
-        size = shard.tokens * heads * config.head_dim * mode.itemsize
-        collectives.append(Collective("all_to_all", size, mode.cp, mode.tp, calls=2))
+    if plan.tp > 1 and kind != "embedding":
+        collectives.append(Collective("all_gather", hidden, plan.tp))
+    if plan.tp > 1 and kind != "head":
+        collectives.append(Collective("reduce_scatter", hidden, plan.tp))
+    if plan.cp > 1 and kind == "attention":  # queries and outputs, keys and values
+        heads = 2 * (config.n_head + math.lcm(config.n_kv_head, plan.tp * plan.cp)) / plan.tp
+        size = shard.tokens * heads * config.head_dim * plan.itemsize
+        collectives.append(Collective("all_to_all", size, plan.cp, plan.tp, calls=2))
     return collectives
 
 
-def _bytes(work: Workload, shard: Shard, mode: Mode) -> tuple[float, float, float]:
+def _bytes(work: Workload, shard: Shard, plan: Plan) -> tuple[float, float, float]:
     config = work.config
     part = shard.part
     tokens = shard.tokens
-    itemsize = mode.itemsize
+    itemsize = plan.itemsize
     frozen = part.parameters - part.trained
     state = 4 * (2 * part.trained - uses_muon(work, part) * part.trained_matrices)
-    if mode.fsdp_shards and shard.replicas > 1:
+    if plan.fsdp and shard.replicas > 1:
         state_bytes = (4 * part.parameters + 4 * part.trained + state) / shard.shards
-        if mode.pp > 1 or part.kind in ("embedding", "head"):  # these stay gathered, with their whole gradients
+        if plan.pp > 1 or not part.is_sublayer:  # these stay gathered, with their whole gradients
             state_bytes += itemsize * part.parameters + 4 * part.trained
     else:
-        quantized = work.tuning.quantize if part.kind in ("attention", "mlp") else None
+        quantized = work.tuning.quantize if part.is_sublayer else None
         frozen_bytes = frozen * {"nf4": 0.52, "int8": 1.0, None: itemsize}[quantized]
         state_bytes = 8 * part.trained + state / shard.replicas + frozen_bytes
         state_bytes += 2 * part.trained_matrices * (itemsize == 2)  # the compute-dtype weight
-        if mode.precision == "fp8" and part.kind != "head" and not part.experts:
+        if plan.precision == "fp8" and part.kind != "head" and not part.experts:
             state_bytes += 2 * part.trained_matrices  # in two layouts
 
-    activations = tokens * part.saved * _saved_by_rank(config, part, mode)
-    if part.kind == "attention" and not mode.on_gpu:
-        activations += tokens * config.n_head / mode.tp * _kept_attention_weights(work, itemsize)
+    activations = tokens * part.saved * _saved_by_rank(config, part, plan)
+    if part.kind == "attention" and not plan.on_gpu:
+        activations += tokens * config.n_head / plan.tp * _kept_attention_weights(work, itemsize)
     scratch = activations + (4 if itemsize == 4 else 6) * part.trained  # a gradient before it is summed, and its cast
-    if mode.fsdp_shards and mode.pp == 1 and part.kind in ("attention", "mlp"):  # its weights, and those prefetched
+    if plan.fsdp and plan.pp == 1 and part.is_sublayer:  # its weights, and those prefetched
         scratch += 2 * itemsize * part.parameters
     if part.kind == "head":
         activations += 4 * part.trained_matrices
-        vocab = -(-config.vocab_size // mode.tp)
-        scratch += min(tokens, chunk_rows(vocab, mode.on_gpu)) * vocab * (2 * itemsize if mode.compiled else 8)
-    elif mode.checkpointed and part.kind != "embedding":
-        chunk = mode.micro_batch_size * work.block_size / (mode.cp * mode.tp)
-        activations, scratch = chunk * residual_bytes(mode.precision) * config.n_embd, scratch + activations
+        vocab = -(-config.vocab_size // plan.tp)
+        scratch += min(tokens, chunk_rows(vocab, plan.on_gpu)) * vocab * (2 * itemsize if plan.compile else 8)
+    elif plan.activation_checkpointing and part.kind != "embedding":
+        chunk = plan.micro_batch_size * work.block_size / (plan.cp * plan.tp)
+        activations, scratch = chunk * residual_bytes(plan.precision) * config.n_embd, scratch + activations
     return state_bytes, activations, scratch
 
 
-def _deferred_bytes(config: ArgonneConfig, shard: Shard, mode: Mode) -> float:
+def _deferred_bytes(config: ArgonneConfig, shard: Shard, plan: Plan) -> float:
     """The gradient of each linear layer's output, and the layer's input too if that was recomputed."""
     kind = shard.part.kind
     if kind == "attention":
@@ -261,10 +240,10 @@ def _deferred_bytes(config: ArgonneConfig, shard: Shard, mode: Mode) -> float:
         inner_outputs = config.mlp_width * (1 if config.classic else 2)
     else:
         return 0.0
-    inner = inner_outputs + inner_input * mode.checkpointed
-    outer = config.n_embd * (1 + mode.checkpointed)
-    width = config.experts_per_token * (inner + outer) if shard.part.experts else inner / mode.tp + outer
-    return shard.tokens * width * mode.itemsize * (shard.part.trained_matrices > 0)
+    inner = inner_outputs + inner_input * plan.activation_checkpointing
+    outer = config.n_embd * (1 + plan.activation_checkpointing)
+    width = config.experts_per_token * (inner + outer) if shard.part.experts else inner / plan.tp + outer
+    return shard.tokens * width * plan.itemsize * (shard.part.trained_matrices > 0)
 
 
 def residual_bytes(precision: Precision) -> int:
@@ -272,29 +251,29 @@ def residual_bytes(precision: Precision) -> int:
     return 2 if precision in ("bf16", "fp8") else 4
 
 
-def _saved_by_rank(config: ArgonneConfig, part: Part, mode: Mode) -> float:
+def _saved_by_rank(config: ArgonneConfig, part: Part, plan: Plan) -> float:
     """The bytes that a rank saves for each of its shard's tokens."""
-    saved = _saved_per_token(config, part.kind, mode)
+    saved = _saved_per_token(config, part.kind, plan)
     if part.experts:
         return saved
     if part.kind == "attention":  # the repeated keys and values, and the output on both sides of an all-to-all
-        heads = 2 * (math.lcm(config.n_kv_head, mode.tp * mode.cp) - config.n_kv_head) + config.n_head * (mode.cp > 1)
-        saved += heads * config.head_dim * mode.itemsize
-    gathered = mode.itemsize * config.n_embd * (part.kind != "embedding")  # the norm's output
-    return gathered + (saved - gathered) / mode.tp
+        heads = 2 * (math.lcm(config.n_kv_head, plan.tp * plan.cp) - config.n_kv_head) + config.n_head * (plan.cp > 1)
+        saved += heads * config.head_dim * plan.itemsize
+    gathered = plan.itemsize * config.n_embd * (part.kind != "embedding")  # the norm's output
+    return gathered + (saved - gathered) / plan.tp
 
 
-def _saved_per_token(config: ArgonneConfig, kind: Kind, mode: Mode) -> float:
+def _saved_per_token(config: ArgonneConfig, kind: Kind, plan: Plan) -> float:
     """The bytes that autograd saves for each token."""
-    itemsize, n_embd = mode.itemsize, config.n_embd
-    mask = (1 if mode.compiled or mode.on_gpu else itemsize) * (config.dropout > 0)
-    norm = n_embd * (residual_bytes(mode.precision) + itemsize + mask)
+    itemsize, n_embd = plan.itemsize, config.n_embd
+    mask = (1 if plan.compile or plan.on_gpu else itemsize) * (config.dropout > 0)
+    norm = n_embd * (residual_bytes(plan.precision) + itemsize + mask)
     if kind == "attention":
         queries, keys = config.n_head * config.head_dim, config.n_kv_head * config.head_dim
-        rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not mode.compiled)
+        rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not plan.compile)
         smeared = itemsize * keys * (config.arch == "fast")
         return norm + (2 * itemsize + rotated) * (queries + keys) + smeared
-    swiglu = 3 if mode.compiled else 4  # the compiler recomputes the SiLU
+    swiglu = 3 if plan.compile else 4  # the compiler recomputes the SiLU
     if kind == "mlp" and config.n_experts:  # each chosen expert's input, hidden states and output
         return (
             norm + config.experts_per_token * itemsize * (2 * n_embd + swiglu * config.mlp_width) + 8 * config.n_experts
@@ -317,7 +296,7 @@ def muon_stack_size(elements: int) -> int:
     return max(1, _MUON_CHUNK_BYTES // (4 * elements))
 
 
-def muon_scratch(work: Workload, mode: Mode) -> float:
+def muon_scratch(work: Workload, plan: Plan) -> float:
     """The bytes that Muon's step needs beside its state: copies of its matrices, and Newton-Schulz on one stack.
 
     Where matrices are split, the copies are of what an owner receives in one all-to-all. A rank's experts are taken
@@ -325,9 +304,8 @@ def muon_scratch(work: Workload, mode: Mode) -> float:
     """
     stack = max(size * muon_stack_size(size) for size in work.matrix_sizes)
     received = 0.0
-    if mode.fsdp_shards or mode.tp > 1:
-        owners = (mode.fsdp_shards or mode.replicas) * mode.tp
-        received = min(work.muon_elements / mode.pp / owners, MUON_ROUND_BYTES / 4)
+    if plan.fsdp or plan.tp > 1:
+        received = min(work.muon_elements / plan.pp / plan.state_shards, MUON_ROUND_BYTES / 4)
     dense = 12 * max(received, stack) + 16 * stack
-    experts = work.parts[2].experts / 3 / (mode.fsdp_shards * mode.tp or mode.ep)
+    experts = work.parts[2].experts / 3 / (plan.state_shards if plan.fsdp else plan.ep)
     return min(28 * work.muon_elements, max(dense, 28 * experts))

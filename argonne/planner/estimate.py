@@ -10,11 +10,9 @@ import numpy as np
 from argonne.planner.communication import backward_waits, exchanges_of, gather_waits, part_traffic
 from argonne.planner.cost_model import (
     Costs,
-    Mode,
     Speeds,
     distinct_costs,
     muon_scratch,
-    part_costs,
     residual_bytes,
     speeds_of,
 )
@@ -22,7 +20,7 @@ from argonne.planner.hardware import Hardware
 from argonne.planner.links import Collective, Operation
 from argonne.planner.partition import running_sums
 from argonne.planner.plan import Plan, Schedule, is_zero_bubble, runs_in_rounds, stage_ranks, stages_per_worker
-from argonne.planner.simulator import Kind, Span, in_flight, max_in_flight, run_seconds, simulate
+from argonne.planner.simulator import Kind, Span, in_flight, run_seconds, simulate
 from argonne.planner.workload import Workload
 
 HEADROOM = 0.08  # the share of the free memory that a plan leaves for this estimate's errors
@@ -50,32 +48,17 @@ class Estimate:
         return speeds_of(self.hardware, plan.precision, plan.threads, plan.workers, self.measured_flops)
 
     @cached_property
-    def mode(self) -> Mode:
-        plan = self.plan
-        return Mode(
-            on_gpu=plan.device == "cuda",
-            precision=plan.precision,
-            compiled=plan.compile,
-            micro_batch_size=plan.micro_batch_size,
-            checkpointed=plan.activation_checkpointing,
-            replicas=plan.dp * plan.cp,
-            fsdp_shards=plan.fsdp_shards if plan.fsdp else 0,
-            pp=plan.pp,
-            graphed=plan.cuda_graphs,
-            tp=plan.tp,
-            cp=plan.cp,
-            ep=plan.ep,
-            ends_share_rank=plan.rank_of_stage(-1) == plan.rank_of_stage(0),
-        )
+    def _distinct_costs(self) -> np.ndarray:
+        return distinct_costs(self.work, self.plan, self.speeds)
 
     @cached_property
     def costs(self) -> Costs:
-        return part_costs(self.work, self.mode, self.speeds)
+        return Costs(*self._distinct_costs[:, self.work.distinct_index])
 
     @cached_property
     def totals(self) -> Costs:
         """Each of the costs, summed over the whole model."""
-        return Costs(*(distinct_costs(self.work, self.mode, self.speeds) @ self.work.distinct_counts))
+        return Costs(*(self._distinct_costs @ self.work.distinct_counts))
 
     @cached_property
     def _ranks(self) -> list[int]:
@@ -110,7 +93,7 @@ class Estimate:
     def _scheduled_seconds(self) -> dict[Kind, list[float]]:
         """Each action's length, with the time that a CPU spends on sending and receiving."""
         seconds = dict(self._action_seconds)
-        if self.plan.device == "cpu":
+        if not self.plan.on_gpu:
             for kind in ("forward", "backward"):
                 seconds[kind] = (seconds[kind] + _GLOO_CALL * self._neighbours).tolist()
         return seconds
@@ -134,14 +117,13 @@ class Estimate:
     @cached_property
     def busy_seconds(self) -> np.ndarray:
         """Each pipeline rank's forward and backward work in a step."""
-        once = self.by_worker(np.sum(list(self._action_seconds.values()), axis=0))
-        return once * self.plan.micro_batches * self._runs
+        return self.by_worker(self.by_stage(self.costs.passes)) * self.plan.micro_batches * self._runs
 
     @cached_property
     def _distinct_exchange_seconds(self) -> np.ndarray:
         """A row for each field of `Exchanges`, and a column for each distinct part."""
         links = self.speeds.links
-        exchanges = [exchanges_of(self.work, part, self.mode) for part in self.work.distinct_parts]
+        exchanges = [exchanges_of(self.work, part, self.plan) for part in self.work.distinct_parts]
         return np.array([[links.seconds(*collectives) for collectives in each] for each in exchanges]).T
 
     @property
@@ -162,7 +144,7 @@ class Estimate:
     def _fsdp_waits(self) -> np.ndarray:
         """Each part's seconds of waiting for FSDP, in one run of the schedule."""
         gather, regather, scatter, _, _ = self._exchange_seconds
-        if self.plan.device == "cpu":  # a collective takes the cores that would compute
+        if not self.plan.on_gpu:  # a collective takes the cores that would compute
             return _GLOO_FSDP * (gather + regather + scatter)
         if self.plan.pp > 1:  # torch's schedules scatter a stage's gradients after its last backward pass
             return gather_waits(gather, self.costs) + scatter
@@ -172,9 +154,8 @@ class Estimate:
     def _tied_all_reduce(self) -> Collective:
         """The first and the last stage sum their gradients of a tied embedding, each for its own shard."""
         plan = self.plan
-        copies = 2 if self.work.config.tie_embeddings and not self.mode.ends_share_rank else 1
-        shards = plan.fsdp_shards * plan.tp if plan.fsdp else plan.ranks_per_stage
-        size = 4 * self.work.parts[-1].trained_matrices / shards
+        copies = 2 if self.work.config.tie_embeddings and not self.plan.ends_share_rank else 1
+        size = 4 * self.work.parts[-1].trained_matrices / plan.state_shards
         return Collective("all_reduce", size, copies, max(plan.pp - 1, 1) * plan.ranks_per_stage)
 
     @cached_property
@@ -184,7 +165,7 @@ class Estimate:
         links = self.speeds.links
         *_, reduce, update = self._exchange_seconds
         reducing = self.by_worker(self.by_stage(reduce))
-        if plan.device == "cuda" and not (plan.fsdp and plan.pp > 1):
+        if plan.on_gpu and not (plan.fsdp and plan.pp > 1):
             backward = self.by_worker(self.by_stage(self.costs.backward + self.costs.wgrad))
             reducing -= np.minimum(_HIDDEN * reducing, backward)
         waiting = reducing + self.by_worker(self.by_stage(self._runs * self._fsdp_waits + update))
@@ -203,7 +184,7 @@ class Estimate:
             own = traffic[plan.rank_of_stage(stage)]
             own["send"] += int(sends[stage])
             for index in parts:
-                own.update(part_traffic(self.work, self.work.parts[index], self.mode, self._runs, plan.micro_batches))
+                own.update(part_traffic(self.work, self.work.parts[index], self.plan, self._runs, plan.micro_batches))
         if self._tied_all_reduce.ranks > 1:
             for own in (traffic[0], traffic[-1]):
                 own["all_reduce"] += round(self._tied_all_reduce.bytes)
@@ -233,7 +214,7 @@ class Estimate:
         lead = (forward if plan.splits_backward else forward + backward)[: plan.pp]
         working = (self.busy_seconds + self._runs * (np.cumsum(lead) - lead)).max()
         # The first stage has only so many micro-batches on their way through the pipeline and back.
-        trips = plan.micro_batches / max_in_flight(plan.schedule, plan.pp, 0, plan.micro_batches)
+        trips = plan.micro_batches / in_flight(plan.schedule, plan.pp, plan.micro_batches).most[0]
         travelling = self._runs * trips * (forward + backward).sum()
         return max(working, travelling) + self._replica_seconds + self._update_seconds
 
@@ -284,13 +265,12 @@ class Estimate:
         ends = np.arange(plan.pp) % max(plan.pp - 1, 1) == 0
         stage, tp, sequence = plan.ranks_per_stage, plan.tp, plan.cp * plan.tp
         # A group is its size and its ranks' stride. Those with the same members are one.
-        members = {(plan.workers, 1), (plan.pp, stage), (stage, 1), (tp, 1), (plan.cp, tp), (stage // tp, tp)}
+        members = {(plan.workers, 1), (plan.pp, stage), (stage, 1), (tp, 1), (plan.cp, tp), (plan.replicas, tp)}
         members |= {(sequence, 1), (plan.ep, 1), (stage // plan.ep, plan.ep), (plan.dp * (tp > 1), sequence)}
         if plan.fsdp:
-            members |= {(plan.fsdp_shards, tp), (stage // tp // plan.fsdp_shards, plan.fsdp_shards * tp)}
-            copy = plan.fsdp_shards * tp
-            members |= {(copy, 1), (copy // plan.ep, plan.ep)}
-        embedding_group = ends * (plan.pp > 2 and not self.mode.ends_share_rank)
+            members |= {(plan.fsdp_shards, tp), (stage // plan.state_shards, plan.state_shards)}
+            members |= {(plan.state_shards, 1), (plan.state_shards // plan.ep, plan.ep)}
+        embedding_group = ends * (plan.pp > 2 and not self.plan.ends_share_rank)
         groups = sum(size > 1 for size, _ in members) + embedding_group
         ring = runs_in_rounds(plan.schedule)  # then the last rank also sends to the first
         return groups + np.minimum(2 - ends * (not ring), plan.pp - 1)
@@ -298,14 +278,14 @@ class Estimate:
     @cached_property
     def _runtime(self) -> np.ndarray:
         plan = self.plan
-        if plan.device == "cuda":
+        if plan.on_gpu:
             return _RUNTIME["cuda"] + _COMMUNICATOR * self.communicators
         imported = _COMPILER if plan.compile else _DISTRIBUTED if plan.pp * plan.tp > 1 or plan.fsdp else 0
         return np.full(plan.pp, _RUNTIME["cpu"] + imported)
 
     @cached_property
     def _muon_scratch(self) -> float:
-        return muon_scratch(self.work, self.mode)
+        return muon_scratch(self.work, self.plan)
 
     @cached_property
     def memory(self) -> np.ndarray:
@@ -313,7 +293,7 @@ class Estimate:
         plan = self.plan
         costs = self.costs
         persistent = self.by_worker(self.by_stage(costs.state_bytes) + self._buffers)
-        if self.mode.ends_share_rank and self.work.config.tie_embeddings:
+        if self.plan.ends_share_rank and self.work.config.tie_embeddings:
             persistent[0] -= costs.state_bytes[0]
         scratch = np.maximum.reduceat(costs.scratch, plan.cuts[:-1])
         largest_scratch = np.zeros(plan.pp)
@@ -325,10 +305,6 @@ class Estimate:
         else:  # the optimizer reuses the activations' memory
             working = np.maximum(activations, self._muon_scratch)
         return self._runtime + _FRAGMENTATION * (persistent + working)
-
-    @cached_property
-    def _most_free(self) -> int:
-        return max(self.hardware.memory)
 
     def least_memory_utilization(self, schedule: Schedule) -> float:
         """About the least that a schedule needs with any cuts, which is when each rank is as full as the next."""
@@ -342,16 +318,16 @@ class Estimate:
         else:  # the mean rank has at least three for every four ranks
             deferred = totals.deferred * (plan.cuda_graphs and not plan.fsdp and is_zero_bubble(schedule))
             held = state / plan.pp + 0.75 * (totals.activations + deferred)
-        if plan.device == "cpu":
+        if not plan.on_gpu:
             return (_RUNTIME["cpu"] + _FRAGMENTATION * held) * plan.workers / self.hardware.memory[0]
         groups = 2 * (plan.pp > 1) + (plan.ranks_per_stage > 1)
-        return (_RUNTIME["cuda"] + _COMMUNICATOR * groups + _FRAGMENTATION * held) / self._most_free
+        return (_RUNTIME["cuda"] + _COMMUNICATOR * groups + _FRAGMENTATION * held) / self.hardware.most_free
 
     @cached_property
     def available(self) -> np.ndarray:
         """The free bytes at each pipeline rank: the least among its replicas."""
         plan, memory = self.plan, self.hardware.memory
-        if plan.device == "cpu":
+        if not plan.on_gpu:
             return np.full(plan.pp, memory[0] / plan.workers)
         return np.array(memory[: plan.workers]).reshape(plan.pp, -1).min(axis=1)
 

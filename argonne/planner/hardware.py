@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -87,9 +87,17 @@ class Hardware:
     def gpu(self) -> Gpu | None:
         return data_sheet(self.name) if self.kind == "cuda" else None
 
+    @cached_property
+    def most_free(self) -> int:
+        return max(self.memory)
+
+    @property
+    def planned_gpu(self) -> Gpu:
+        return self.gpu or GPUS[STAND_IN]
+
     @property
     def network_gigabits(self) -> float:
-        return self.network or (self.gpu or GPUS[STAND_IN]).network
+        return self.network or self.planned_gpu.network
 
     def in_cluster(self, network: float | None, per_node: int | None) -> "Hardware":
         """These devices, with `--network` and `--gpus-per-node` where they are given."""

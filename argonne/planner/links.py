@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from argonne.planner.hardware import GPUS, STAND_IN, Hardware
+from argonne.planner.hardware import Hardware
 
 Operation = Literal["all_gather", "reduce_scatter", "all_reduce", "reduce", "broadcast", "all_to_all", "send"]
 
@@ -63,7 +63,6 @@ class Links(NamedTuple):
 def links_of(hardware: Hardware, workers: int) -> Links:
     if hardware.kind == "cpu":
         return Links(1.5e9, 1.5e9, workers, workers, 2e-4, 0.0)
-    gpu = hardware.gpu or GPUS[STAND_IN]
-    node = _NODE_EFFICIENCY * gpu.link
+    node = _NODE_EFFICIENCY * hardware.planned_gpu.link
     network = _NETWORK_EFFICIENCY * hardware.network_gigabits * 1e9 / 8
     return Links(node, min(node, network), hardware.per_node, workers, 3e-5, _HOP)

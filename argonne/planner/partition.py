@@ -3,17 +3,20 @@
 A model's parts are the embedding, then each block's attention and MLP, then the head.
 """
 
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
-from argonne.planner.cost_model import Mode, part_costs, speeds_of
+from argonne.planner.cost_model import Costs, distinct_costs, speeds_of
 from argonne.planner.hardware import parse_hardware
+from argonne.planner.plan import Plan
 from argonne.planner.workload import Workload
 
 MAX_LAYERS = 1024
+_ONE_GPU = Plan(1, 1, False, "1f1b", (), 8, 1, False, "cuda", 1, "bf16", False)
 
 
 def max_stages(config: ArgonneConfig) -> int:
@@ -56,6 +59,14 @@ def partition(seconds: np.ndarray, stages: int, reaches: list[np.ndarray] | None
         if cuts or even + slack > sums[-1]:
             return cuts
         slack *= 4
+
+
+@lru_cache(maxsize=256)
+def balanced_cuts(seconds: tuple[float, ...], stages: int) -> tuple[int, ...]:
+    """The best cuts where memory sets no limit."""
+    cuts = partition(np.array(seconds), stages)
+    assert cuts is not None
+    return cuts
 
 
 def _partition_within(sums: np.ndarray, reaches: list[np.ndarray], bound: float) -> tuple[int, ...] | None:
@@ -106,9 +117,9 @@ def split_model(config: ArgonneConfig, stages: int) -> list[range]:
     """Each stage's range of parts, balanced for identical GPUs."""
     require_parts(config, stages, "Use fewer devices.")
     speeds = speeds_of(parse_hardware("A100"), "bf16", 1, stages, None)._replace(launch=0.0)
-    costs = part_costs(Workload(config, config.block_size, 1), Mode(True, "bf16", False, 8, False), speeds)
-    cuts = partition(costs.forward + costs.backward + costs.wgrad, stages)
-    assert cuts is not None
+    work = Workload(config, config.block_size, 1)
+    costs = Costs(*distinct_costs(work, _ONE_GPU, speeds)[:, work.distinct_index])
+    cuts = balanced_cuts(tuple(costs.passes), stages)
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 

@@ -41,7 +41,26 @@ class Plan:
 
     @property
     def ranks_per_stage(self) -> int:
-        return self.dp * self.cp * self.tp
+        return self.replicas * self.tp
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that hold the same weights."""
+        return self.dp * self.cp
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in an element of the compute dtype."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def ends_share_rank(self) -> bool:
+        """Whether one rank has both the embedding and the head."""
+        return self.pp == 1 or self.schedule == "zero-bubble-v"
 
     @property
     def stages(self) -> list[range]:
@@ -50,7 +69,12 @@ class Plan:
     @property
     def fsdp_shards(self) -> int:
         """The replicas that share one copy of the weights."""
-        return (self.fsdp_group or self.dp * self.cp) if self.fsdp else 1
+        return (self.fsdp_group or self.replicas) if self.fsdp else 1
+
+    @property
+    def state_shards(self) -> int:
+        """The ranks of a stage that divide one copy of its optimizer's state."""
+        return self.fsdp_shards * self.tp if self.fsdp else self.ranks_per_stage
 
     @property
     def splits_backward(self) -> bool:
@@ -88,7 +112,7 @@ class Plan:
             layout += f" x {self.dp} {'FSDP replicas' if self.fsdp else 'replicas'}"
         layout += "".join(f" x {axis} {degree}" for axis, degree in (("cp", self.cp), ("tp", self.tp)) if degree > 1)
         layout += " with FSDP" if self.fsdp and self.dp == 1 else ""
-        if self.fsdp and self.fsdp_shards < self.dp * self.cp:
+        if self.fsdp and self.fsdp_shards < self.replicas:
             layout += f", sharded in groups of {self.fsdp_group}"
         return layout + (f", ep {self.ep}" if self.ep > 1 else "")
 
@@ -103,7 +127,7 @@ class Plan:
         text = f"micro-batch {self.micro_batch_size}" + (
             f", {self.micro_batches} micro-batches per schedule" if self.pp > 1 else ""
         )
-        if self.device == "cuda":
+        if self.on_gpu:
             text += ", CUDA graphs" if self.cuda_graphs else ", no CUDA graphs"
         return text + (", activation checkpointing" if self.activation_checkpointing else "")
 

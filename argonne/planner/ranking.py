@@ -3,12 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-
-import numpy as np
+from functools import cached_property
 
 from argonne.planner.estimate import HEADROOM, Estimate
-from argonne.planner.partition import partition
+from argonne.planner.partition import balanced_cuts, partition
 from argonne.planner.plan import Plan, Schedule, is_zero_bubble, runnable_count, stages_per_worker
 
 MARGIN = 1.025  # of plans this close to the fastest, the simplest is taken
@@ -31,7 +29,7 @@ class Outline:
         """Its step with equal stages, one run of the schedule, and the least waiting for other replicas."""
         plan = self.base.plan
         totals = self.base.totals
-        once = totals.forward + totals.backward + totals.wgrad
+        once = totals.passes
         micro_batches = -(-self.base.work.batch_size // (plan.dp * plan.micro_batch_size))
         lead = totals.forward if is_zero_bubble(self.schedule) and not plan.fsdp else once
         bubble = lead * (plan.pp - 1) / stages_per_worker(self.schedule)
@@ -62,10 +60,8 @@ class Outline:
 
     @cached_property
     def _balanced(self) -> Plan:
-        costs = self.base.costs
         stages = self.plan.pp * stages_per_worker(self.schedule)
-        seconds = costs.forward + costs.backward + costs.wgrad
-        return replace(self.plan, cuts=_balanced_cuts(tuple(seconds.tolist()), stages))
+        return replace(self.plan, cuts=balanced_cuts(tuple(self.base.costs.passes.tolist()), stages))
 
     def _with_cuts(self, micro_batches: int) -> Estimate:
         """The fastest cuts for a schedule of this length, or if those don't fit, the fastest that do."""
@@ -73,8 +69,7 @@ class Outline:
         balanced = replace(self.base, plan=plan)
         if balanced.fits or plan.pp == 1:
             return balanced
-        costs = balanced.costs
-        cuts = partition(costs.forward + costs.backward + costs.wgrad, len(plan.stages), balanced.reaches())
+        cuts = partition(balanced.costs.passes, len(plan.stages), balanced.reaches())
         if cuts is None:
             return balanced
         uneven = replace(balanced, plan=replace(plan, cuts=cuts))
@@ -85,13 +80,6 @@ class Outline:
         if self.ideal_seconds >= cutoff or self.fitted is None or self.fitted.least_step_seconds >= cutoff:
             return None
         return self.fitted if self.fitted.step_seconds < cutoff else None
-
-
-@lru_cache(maxsize=256)
-def _balanced_cuts(seconds: tuple[float, ...], stages: int) -> tuple[int, ...]:
-    cuts = partition(np.array(seconds), stages)
-    assert cuts is not None
-    return cuts
 
 
 def fastest_fitting(outlines: Sequence[Outline], cutoff: float = math.inf) -> Estimate | None:

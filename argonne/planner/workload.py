@@ -29,6 +29,10 @@ class Part(NamedTuple):
     window: int | None = None  # of an attention
 
     @property
+    def is_sublayer(self) -> bool:
+        return self.kind in ("attention", "mlp")
+
+    @property
     def trained_active(self) -> float:
         return self.active * self.trained_matrices / self.matrices if self.matrices else 0.0
 
@@ -153,4 +157,4 @@ def _edited(stock: Part, edit: EditedPart) -> Part:
 
 
 def uses_muon(work: Workload, part: Part) -> bool:
-    return work.optimizer == "muon" and part.kind in ("attention", "mlp")
+    return work.optimizer == "muon" and part.is_sublayer

@@ -10,10 +10,11 @@ from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.planner import search
-from argonne.planner.cost_model import Mode, muon_scratch, muon_stack_size
+from argonne.planner.cost_model import muon_scratch, muon_stack_size
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.partition import describe_parts, partition, split_model
+from argonne.planner.plan import Plan
 from argonne.planner.ranking import MARGIN
 from argonne.planner.search import Request, choose_plan, next_best
 from argonne.planner.workload import Workload
@@ -164,8 +165,8 @@ def test_each_communicator_counts(pp, dp, schedule, counts):
 def test_muon_s_scratch_is_capped_and_counted():
     work, matrix = Workload(LARGE, 2048, 64, "muon"), 4096 * LARGE.mlp_width
     assert [muon_stack_size(elements) for elements in (matrix, 1024 * 1024)] == [1, 8]  # 32 MiB of fp32
-    sharded = Mode(True, "bf16", True, 1, False, replicas=64, fsdp_shards=64)
-    scratch = {shards: muon_scratch(work, sharded._replace(fsdp_shards=shards)) for shards in (2, 8, 64, 1024)}
+    sharded = Plan(1, 1024, True, "1f1b", (), 1, 1, False, "cuda", 1, "bf16", True)
+    scratch = {shards: muon_scratch(work, replace(sharded, fsdp_group=shards)) for shards in (2, 8, 64, 1024)}
     assert 28 * matrix == scratch[1024] < scratch[64] < scratch[8] == scratch[2] < 4e9
     assert muon_scratch(replace(work, optimizer="adamw"), sharded) == 0
     plan = plan_for(LARGE, "64xA100", 64, pp=1, fsdp=True, activation_checkpointing=True).plan
