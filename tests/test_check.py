@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from argonne import check
 from argonne.batch import Batch
+from argonne.check import command as check
+from argonne.check import worker as check_worker
+from argonne.check.job import Variant, tiny_workload
 from argonne.kernels.attention import block_mask
-from argonne.launch import check_worker
-from argonne.launch.check_job import Variant, tiny_workload
 from argonne.launch.worker import WorkerEnv, assign_gpu
 from argonne.model.gpt import is_visible
 from argonne.model.masks import MASK_BLOCK

@@ -18,7 +18,7 @@ import argonne
 from argonne import ArgonneConfig, ArgonneModel, export, generate
 from argonne.checkpoint.load import read_checkpoint
 from argonne.errors import UserError
-from argonne.launch.plugins import refuse_patched_classes
+from argonne.job.plugins import refuse_patched_classes
 from argonne.launch.run import run_from_keywords
 from argonne.model import gpt
 from argonne.plugin import Plugin

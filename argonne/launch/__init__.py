@@ -1,1 +1,1 @@
-"""From flags to running workers: resolving the job, supervising it and showing its progress."""
+"""Running a job: starting its workers, supervising them and showing their progress."""

@@ -18,10 +18,10 @@ from argonne.checkpoint.format import latest, read_log
 from argonne.checkpoint.load import checksums, verifying_with
 from argonne.console import log, warn
 from argonne.errors import ArgonneError, RunFailed, UserError
+from argonne.job.resolve import Command, Outcome, resolve
 from argonne.launch.launchers import Placement, Ranks, check_placements, torchrun_agent
-from argonne.launch.monitor import Monitor, Outcome
+from argonne.launch.monitor import Monitor
 from argonne.launch.oom_kills import AliveFile, host_count, host_of_last_kill
-from argonne.launch.resolve import Command, resolve
 from argonne.launch.supervisor import raise_if_final
 from argonne.launch.worker import run_worker
 from argonne.parallel.control import ControlGroup, destroy_groups, init_cluster

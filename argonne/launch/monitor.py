@@ -3,7 +3,6 @@
 import shlex
 import time
 from collections import Counter
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -12,27 +11,15 @@ from argonne.checkpoint.format import LogEntry, latest, list_checkpoints, read_l
 from argonne.console import format_count, format_duration, in_notebook, is_interactive, log, plural, printable, warn
 from argonne.inference.scores import NOT_CAUSAL
 from argonne.inference.tasks import describe_task
-from argonne.launch.pushes import push_finished
+from argonne.job.pushes import push_finished
+from argonne.job.resolve import Outcome
 from argonne.launch.trackers import Trackers
-from argonne.plugin import Plugin
 from argonne.settings.options import SupervisionOptions
 from argonne.training.heartbeat import Message
 from argonne.training.job import Job
 from argonne.training.run_dir import append_log, prune_checkpoints, require_in_place
 
 _PLAIN_LINE_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Outcome:
-    out: Path
-    status: Literal["finished", "stopped", "planned"]
-    step: int
-    plugin: Plugin | None = None
-
-    @property
-    def exit_code(self) -> int:
-        return 75 if self.status == "stopped" else 0
 
 
 class Monitor:

@@ -12,11 +12,11 @@ from typing import Any
 
 from argonne.console import log, warn
 from argonne.errors import ArgonneError, UserError
+from argonne.job.migrations import is_a_run_s_settings
+from argonne.job.plugins import refuse_patched_classes, with_given_args
+from argonne.job.resolve import Command, Outcome, resolve
 from argonne.launch.launchers import Ranks, find_ranks
-from argonne.launch.monitor import Monitor, Outcome
-from argonne.launch.plugins import refuse_patched_classes, with_given_args
-from argonne.launch.released import is_a_run_s_settings
-from argonne.launch.resolve import Command, resolve
+from argonne.launch.monitor import Monitor
 from argonne.launch.supervisor import supervise
 from argonne.planner.hardware import detect, parse_hardware
 from argonne.plugin import Functions, Plugin, refuse_inside_plugin

@@ -18,7 +18,8 @@ import psutil
 
 from argonne.console import format_duration, log
 from argonne.errors import RunFailed, UserError
-from argonne.launch.monitor import Monitor, Outcome
+from argonne.job.resolve import Outcome
+from argonne.launch.monitor import Monitor
 from argonne.launch.worker import WorkerEnv
 from argonne.ownership import remove_temporaries
 from argonne.planner.hardware import child_environment, oom_kill_count

@@ -1,7 +1,6 @@
 """Mirroring a run's settings, metrics, samples and events to TensorBoard and Weights & Biases."""
 
 import html
-import importlib.util
 import math
 import os
 import textwrap
@@ -14,7 +13,6 @@ import yaml
 
 from argonne.checkpoint.format import read_log
 from argonne.console import log, printable, warn
-from argonne.errors import UserError
 
 _SECTIONS = {
     "val_loss": "val/loss",
@@ -114,13 +112,6 @@ class _WandB:
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
-
-
-def check_trackers(names: Iterable[str]) -> None:
-    for name in names:
-        spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None:  # no origin: a folder of logs with that name, not the package
-            raise UserError(f"--track {name} needs {name}, which is not installed: pip install {name}")
 
 
 class Trackers:

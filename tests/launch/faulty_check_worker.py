@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from argonne.launch import check_worker
+from argonne.check import worker as check_worker
 from argonne.parallel import gradients, parallelize
 
 

@@ -6,8 +6,9 @@ from contextlib import nullcontext
 import pytest
 
 from argonne.errors import RunFailed, UserError
+from argonne.job.resolve import check_trackers
 from argonne.launch.run import run_from_keywords
-from argonne.launch.trackers import Trackers, check_trackers
+from argonne.launch.trackers import Trackers
 from argonne.training.heartbeat import Failure
 from argonne.training.run_dir import append_log
 from tests.interop.hub_server import serve

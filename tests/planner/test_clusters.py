@@ -10,7 +10,7 @@ from argonne.planner.links import Collective, links_of
 from argonne.planner.partition import split_model
 from argonne.planner.plan import Plan, stages_per_worker
 from argonne.planner.workload import Workload
-from tests.launch.test_summary import planned
+from tests.job.test_summary import planned
 from tests.planner.test_planner import LARGE, SMALL, plan_for
 from tools.bench.planner import TORCHTITAN, llama_tokens_per_gpu
 

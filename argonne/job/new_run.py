@@ -19,7 +19,7 @@ from argonne.data.tokenizer.settings import with_longer_context
 from argonne.errors import UserError
 from argonne.fetch import fetch_folder
 from argonne.interop.hf_config import hf_family
-from argonne.launch.auto import auto_preset
+from argonne.job.auto import auto_preset
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, RopeScaling, Yarn
 from argonne.model.tuning import Tuning
 from argonne.planner.hardware import Hardware

@@ -6,7 +6,7 @@ from dataclasses import replace
 from argonne.console import format_bytes, format_count, format_duration, plural, printable, warn
 from argonne.data.chat.conversations import Conversations
 from argonne.errors import UserError
-from argonne.launch.new_run import ResolvedConfig
+from argonne.job.new_run import ResolvedConfig
 from argonne.planner.estimate import Estimate
 from argonne.planner.partition import describe_parts
 from argonne.planner.plan import DEGREES, Plan, is_zero_bubble

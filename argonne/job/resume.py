@@ -20,7 +20,7 @@ from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import UserError
 from argonne.interop.bases import kept_base
-from argonne.launch.new_run import FROM_SCRATCH_ONLY, ResolvedConfig, count_steps, find_origin, sources_of
+from argonne.job.new_run import FROM_SCRATCH_ONLY, ResolvedConfig, count_steps, find_origin, sources_of
 from argonne.model.config import Yarn
 from argonne.records import from_dict
 from argonne.settings.finetune import TuningOptions, resolve_tuning

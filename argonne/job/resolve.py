@@ -1,6 +1,7 @@
 """From flags to a job: a new run or the one in `--out`, with its parallelism plan and its deadline."""
 
 import hashlib
+import importlib.util
 import math
 import os
 import re
@@ -8,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import yaml
 
@@ -19,14 +22,12 @@ from argonne.data.chat.conversations import Conversations
 from argonne.data.readers.tasks import load_tasks
 from argonne.errors import UserError
 from argonne.files import require_space
-from argonne.launch.data_checks import check_data
-from argonne.launch.monitor import Outcome
-from argonne.launch.new_run import ResolvedConfig, from_model, from_scratch, sources_of
-from argonne.launch.plugins import with_plugin
-from argonne.launch.pushes import announce_pushes, check_pushes, push_finished
-from argonne.launch.released import as_begun, as_its_release_wrote
-from argonne.launch.summary import check_memory, dry_run_json, dry_run_text, summary
-from argonne.launch.trackers import check_trackers
+from argonne.job.data_checks import check_data
+from argonne.job.migrations import as_begun, as_its_release_wrote
+from argonne.job.new_run import ResolvedConfig, from_model, from_scratch, sources_of
+from argonne.job.plugins import with_plugin
+from argonne.job.pushes import announce_pushes, check_pushes, push_finished
+from argonne.job.summary import check_memory, dry_run_json, dry_run_text, summary
 from argonne.planner.estimate import Estimate
 from argonne.planner.hardware import Hardware, default_threads
 from argonne.planner.plan import DEGREES, Plan, Precision
@@ -56,6 +57,18 @@ class Command:
         return Path(self.options.run.out or ".")
 
 
+@dataclass(frozen=True)
+class Outcome:
+    out: Path
+    status: Literal["finished", "stopped", "planned"]
+    step: int
+    plugin: Plugin | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return 75 if self.status == "stopped" else 0
+
+
 def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     """Returns an outcome if there is nothing to train. Unless it is a dry run, the caller holds the folder's lock."""
     options, out, dry_run = command.options, command.out, bool(command.options.run.dry_run)
@@ -82,7 +95,7 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     key, steps_left = _plan_key(options.machine, work, hardware), resolved.recipe.steps - step
     stored, machine = _stored_plan(resolved, state, key), options.machine
     if resolved.branching:
-        from argonne.launch.branch import begin_branch, parent_layout  # it imports torch
+        from argonne.job.branch import begin_branch, parent_layout  # it imports torch
 
         stored, machine = parent_layout(resolved, machine, hardware)
     if _runs_own_python(resolved) and machine.cuda_graphs is None and hardware.kind == "cuda":
@@ -139,6 +152,13 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     return begin_branch(job, resolved.checkpoint) if resolved.branching and resolved.checkpoint else job
 
 
+def check_trackers(names: Iterable[str]) -> None:
+    for name in names:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:  # no origin: a folder of logs with that name, not the package
+            raise UserError(f"--track {name} needs {name}, which is not installed: pip install {name}")
+
+
 def _runs_own_python(resolved: ResolvedConfig) -> bool:
     """Whether a plugin's code runs in the forward pass, or may change what that reads."""
     return bool(resolved.plugin and {"edit_model", "on_step"} & set(resolved.plugin.unbound.defined()))
@@ -163,14 +183,14 @@ def _new_or_resumed(options: SharedOptions, out: Path, hardware: Hardware) -> Re
     of_preset = dry_run and "data" not in flags and "preset" in flags  # a plan for a preset, not for the run in --out
     if list_checkpoints(out) and not of_preset:
         from argonne.checkpoint.load import newest_checkpoint  # these import torch
-        from argonne.launch.resume import from_checkpoint
+        from argonne.job.resume import from_checkpoint
 
         if checkpoint := newest_checkpoint(out, resuming=not dry_run):
             return from_checkpoint(flags, checkpoint, finetune)
     if (out / "final").exists() and not dry_run:
         raise UserError(f"{out} holds a finished model but no checkpoint to go on from. Use another --out.")
     if "branch_from" in flags:
-        from argonne.launch.branch import from_parent
+        from argonne.job.branch import from_parent
 
         return from_parent(flags, finetune)
     if finetune and "model" not in flags:

@@ -11,7 +11,7 @@ from argonne import finetune, load
 from argonne.batch import IGNORE
 from argonne.checkpoint.load import newest_checkpoint
 from argonne.errors import UserError
-from argonne.launch.resolve import Command, resolve
+from argonne.job.resolve import Command, resolve
 from argonne.launch.run import run_from_keywords
 from argonne.model.config import Yarn
 from argonne.planner.hardware import detect

@@ -10,7 +10,7 @@ from typing import Any
 from argonne.checkpoint.format import Header
 from argonne.console import log, plural, warn
 from argonne.errors import UserError
-from argonne.launch.new_run import ResolvedConfig
+from argonne.job.new_run import ResolvedConfig
 from argonne.model.config import ArgonneConfig
 from argonne.plugin import Plugin, PluginRecord, reported, split_args
 

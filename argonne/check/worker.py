@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from argonne.batch import IGNORE, Batch
+from argonne.check.job import CheckJob, Speeds, Variant, tiny_workload
 from argonne.files import cache_folder
-from argonne.launch.check_job import CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.worker import assign_gpu, attach_to_supervisor, classify
 from argonne.model.build import Materializer, build_model
 from argonne.parallel.control import ControlGroup, destroy_groups, init_local

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from argonne.console import log
 from argonne.errors import UserError
-from argonne.launch.new_run import sources_of
+from argonne.job.new_run import sources_of
 from argonne.settings.flags import Flags, only, with_config
 from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions
 from argonne.training.recipe import RECIPE_VERSION

@@ -20,8 +20,8 @@ from argonne.data.options import DEFAULT_EVAL_TOKENS
 from argonne.data.tokenizer.settings import with_longer_context
 from argonne.errors import UserError
 from argonne.files import write_text
-from argonne.launch.new_run import ResolvedConfig, adjusted, count_steps, sources_of
-from argonne.launch.resume import Conflict, checked_header, prepare_again
+from argonne.job.new_run import ResolvedConfig, adjusted, count_steps, sources_of
+from argonne.job.resume import Conflict, checked_header, prepare_again
 from argonne.planner.hardware import Hardware
 from argonne.planner.plan import Plan
 from argonne.records import from_dict

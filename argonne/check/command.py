@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from argonne.cli import parse, run
+from argonne.check.job import PLAIN, CheckJob, Speeds, Variant, tiny_workload
+from argonne.cli import parse
 from argonne.console import format_duration, log, plural, printable
-from argonne.launch.check_job import PLAIN, CheckJob, Speeds, Variant, tiny_workload
 from argonne.launch.supervisor import run_workers
 from argonne.planner.hardware import Hardware, default_threads, detect
 from argonne.planner.partition import split_model
@@ -58,7 +58,7 @@ SPEEDUPS: dict[str, dict[str, Any]] = {  # the precision is `train`'s default un
 _NOT_WITH_VARIANTS = ("{precision}", "+ fp8")  # each would compile the same attention again
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.08, "fp8": 0.3}
 
-_WORKER = "argonne.launch.check_worker"
+_WORKER = "argonne.check.worker"
 _HANG_SECONDS = 300
 
 
@@ -225,7 +225,3 @@ def main(argv: list[str] | None = None) -> int:
     shutil.rmtree(logs)
     print(f"\nAll {len(check.cases)} cases match, in {format_duration(time.monotonic() - began)}.")
     return 0
-
-
-if __name__ == "__main__":
-    run(main)

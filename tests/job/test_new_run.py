@@ -6,10 +6,10 @@ import torch
 import yaml
 
 from argonne.interop.hf_config import hf_family
-from argonne.launch.auto import auto_preset
-from argonne.launch.new_run import from_scratch, make_recipe
-from argonne.launch.released import as_begun
-from argonne.launch.resolve import Command, resolve
+from argonne.job.auto import auto_preset
+from argonne.job.migrations import as_begun
+from argonne.job.new_run import from_scratch, make_recipe
+from argonne.job.resolve import Command, resolve
 from argonne.model.config import ArgonneConfig
 from argonne.planner.hardware import Hardware, parse_hardware
 from argonne.settings.flags import group, layered, only, with_config

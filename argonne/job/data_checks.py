@@ -7,7 +7,7 @@ from argonne.data.corpus import Corpus
 from argonne.data.readers.tasks import Task
 from argonne.data.store.overlap import overlapping
 from argonne.files import cache_folder
-from argonne.launch.new_run import ResolvedConfig
+from argonne.job.new_run import ResolvedConfig
 
 MANY_EPOCHS = 40
 

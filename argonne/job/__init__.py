@@ -1,0 +1,1 @@
+"""From flags and stored settings to a typed `Job`."""
