@@ -16,6 +16,10 @@ class UserError(ArgonneError, ValueError):
     exit_code = 2
 
 
+class MissingData(UserError):
+    """The data was not found. A resumed run may still have its tokenized copy."""
+
+
 class RunFailed(ArgonneError, RuntimeError):
     """A run failed, and restarting it did not help. Its checkpoints are intact."""
 

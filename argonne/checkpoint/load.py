@@ -30,8 +30,8 @@ from argonne.checkpoint.parts import join_parts
 from argonne.console import log_if_large, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import UserError, first_line
-from argonne.fetch import fetch_folder
 from argonne.files import remove
+from argonne.hub import fetch_folder
 from argonne.interop.bases import find_base, keep_base, kept_base
 from argonne.interop.hf_import import import_model
 from argonne.interop.model_card import CardFacts

@@ -22,10 +22,9 @@ from argonne.data.loader import (
     val_caps,
 )
 from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
-from argonne.data.readers.base import File, MissingData, SkipCounter, describe_skips
+from argonne.data.readers.base import File, SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks
-from argonne.data.readers.hub import is_dataset, list_files
-from argonne.data.readers.sources import find_files, has_validation_split
+from argonne.data.readers.sources import find_files, has_validation_split, list_files
 from argonne.data.store.base import StoreT
 from argonne.data.store.cache import digest_of
 from argonne.data.store.duplicates import count_bits, find_duplicates, without_duplicates, without_leaks
@@ -36,8 +35,9 @@ from argonne.data.stream import HeldChunks, StreamingDataset, plan_stream
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.train import cached_tokenizer
-from argonne.errors import UserError
+from argonne.errors import MissingData, UserError
 from argonne.files import cache_folder
+from argonne.hub import is_dataset
 
 TextDataset = MemmapDataset | StreamingDataset
 Inputs = dict[str, list[File] | TokenStore]  # what each source is read from, by its name

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from argonne.data.tokenizer.files import OLDER_FILES, TOKENIZER_FILES, read_tokenizer
 from argonne.errors import UserError
-from argonne.fetch import fetch_folder
 from argonne.files import read_json
+from argonne.hub import fetch_folder
 from argonne.interop import original
 from argonne.interop.hf_config import ORIGINAL_TYPE, from_hf_config
 from argonne.interop.hf_weights import PICKLE_FILES, SAFETENSORS_FILES, find_weights, from_hf_weights, open_weights

@@ -14,7 +14,7 @@ from argonne.console import is_interactive, log, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import ArgonneError, UserError
 from argonne.files import read_json, write_text
-from argonne.hub_client import quiet, reason, within
+from argonne.hub import quiet, reason, within
 from argonne.interop.hf_config import MODELING_FILE
 from argonne.ownership import release
 from argonne.records import from_dict

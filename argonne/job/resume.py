@@ -14,11 +14,11 @@ from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
 from argonne.data.corpus import Corpus, prepare_corpus
 from argonne.data.options import DataOptions
-from argonne.data.readers.hub import is_dataset
 from argonne.data.store.tokens import MemmapDataset, is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import UserError
+from argonne.hub import is_dataset
 from argonne.interop.bases import kept_base
 from argonne.job.new_run import FROM_SCRATCH_ONLY, ResolvedConfig, count_steps, find_origin, sources_of
 from argonne.model.config import Yarn

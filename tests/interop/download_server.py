@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
-from argonne import fetch
+from argonne import hub as client
 
 REPO = "ada/tiny"
 
@@ -75,8 +75,8 @@ def serve(monkeypatch, cache):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(fetch, "_silent_since", {})
-    fetch._announce_once.cache_clear()
+    monkeypatch.setattr(client, "_silent_until", {})
+    client._announce_once.cache_clear()
     try:
         yield server
     finally:

@@ -34,10 +34,6 @@ MAX_RECORD_BYTES = 128_000_000
 _MAX_NOTES = 10  # a folder of a thousand unusual files must not flood the log
 
 
-class MissingData(UserError):
-    """The data was not found. A resumed run may still have its tokenized copy."""
-
-
 class ReadError(UserError):
     """A disk or network error, which may be worth a retry."""
 

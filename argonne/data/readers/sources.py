@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from argonne.console import log, warn
-from argonne.data.readers.base import MissingData, decompress, format_of, open_raw, suffix_of
-from argonne.data.readers.hub import download, is_dataset
+from argonne.data.readers.base import File, as_file, decompress, format_of, open_raw, suffix_of
 from argonne.data.readers.text import detect_encoding
-from argonne.errors import UserError
+from argonne.errors import MissingData, UserError
 from argonne.files import read_json
+from argonne.hub import download_dataset, is_dataset, list_dataset
 from argonne.ownership import is_ours, without_ours
 
 _PROSE = (".txt", ".text", ".md", ".markdown", ".rst")
@@ -27,7 +27,7 @@ def find_files(paths: Iterable[str | Path], split: str | None = "train") -> list
     """
     found: dict[str, Path] = {}
     for item in map(str, paths):
-        for file in download(item) if is_dataset(item) else _expand(item, split):
+        for file in download_dataset(item) if is_dataset(item) else _expand(item, split):
             if (real := os.path.realpath(file)) in found:
                 warn(f"{file} is given twice, and is read once. To repeat data, give it a weight with --mix.")
             found.setdefault(real, file)
@@ -37,6 +37,15 @@ def find_files(paths: Iterable[str | Path], split: str | None = "train") -> list
     tests = [file for file in files if format_of(file) != "text" and _split_of(file.name) in ("validation", "test")]
     if split == "train" and 0 < len(tests) < len(files):
         warn(f"{tests[0]} is named like data that is not for training, and is read with the rest.")
+    return files
+
+
+def list_files(dataset: str) -> list[File]:
+    """A Hub dataset's original files, which are read in place."""
+    files = [as_file(name) for name in list_dataset(dataset)]
+    for file in files:
+        if format_of(file) == "text" and suffix_of(file) != ".txt":
+            raise UserError(f"{dataset} holds {suffix_of(file)} files, which can't be streamed. Drop --streaming.")
     return files
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from argonne.data.readers.base import MissingData, Record, SkipCounter, suffix_of
+from argonne.data.readers.base import Record, SkipCounter, suffix_of
 from argonne.data.readers.documents import read_records
 from argonne.data.readers.sources import find_files
-from argonne.errors import UserError
+from argonne.errors import MissingData, UserError
 
 
 @dataclass(frozen=True)

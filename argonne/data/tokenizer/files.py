@@ -23,8 +23,8 @@ from argonne.data.tokenizer.settings import (
     tokenizer_config,
 )
 from argonne.errors import UserError, import_extra
-from argonne.fetch import fetch_folder
 from argonne.files import read_json, remove, write_text
+from argonne.hub import fetch_folder
 
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"

@@ -8,10 +8,9 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import argonne.hf  # noqa: F401
-from argonne import fetch
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import ArgonneError, UserError
-from argonne.fetch import fetch_folder
+from argonne.hub import fetch_folder
 from argonne.interop import hf_export
 from argonne.interop.hf_import import import_model
 from argonne.interop.hf_weights import to_hf_weights
@@ -42,7 +41,7 @@ def cut_the_network(request, monkeypatch):
             point_at(monkeypatch, port.getsockname()[1])
             if request.param == "silent":
                 port.listen()
-                monkeypatch.setattr(fetch, "PATIENCE_S", 0.2)
+                monkeypatch.setattr("argonne.hub.PATIENCE_S", 0.2)
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline mode")
 
         yield cut

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from argonne.data.readers import hub
+from argonne import hub
 from argonne.errors import UserError
 from tests.data.readers.dataset_server import serving
 from tests.data.samples import (
@@ -37,7 +37,7 @@ configs:
 """
 SCRIPT = """
 import datasets
-from argonne.data.readers import hub
+from argonne import hub
 from tests.data.samples import *
 
 datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -139,7 +139,7 @@ def test_a_card_s_setting_is_applied_to_a_download_and_refused_for_a_stream(repo
 
 def test_a_resume_does_not_ask_for_the_dataset(repo, monkeypatch):
     known, tokenizer = prepare(f"hf://{repo}")
-    monkeypatch.delattr(hub, "download")
+    monkeypatch.delattr(hub, "_open_dataset")
     assert prepare(f"hf://{repo}", using=tokenizer, known=known)[0] == known
 
 
