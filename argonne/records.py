@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from types import NoneType
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
-from pydantic_core import ErrorDetails, SchemaValidator, ValidationError, core_schema
+from pydantic_core import ErrorDetails, ValidationError
 from tyro.conf import arg
 
 from argonne.errors import UserError
@@ -18,16 +19,22 @@ Given = Annotated[T | None, arg(help_behavior_hint="")]  # a flag that is None u
 Paths = Annotated[Given[tuple[str, ...]], arg(metavar="PATH...")]
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_SCALARS = ("int", "float", "bool", "str")
-_RULES = {"int_type": "be a whole number", "bool_type": "be true or false", "string_type": "be text"}
+_KINDS = {int: "a whole number", float: "a valid number", bool: "true or false"}
 
 
 def from_dict(cls: type[T], values: Mapping[str, Any]) -> T:
     """The inverse of `dataclasses.asdict`. Raises a UserError that names the first bad field."""
     try:
-        return _validator(cls).validate_python([values])[0]  # type: ignore[arg-type]
+        return _adapter(cls).validate_python([values])[0]  # type: ignore[arg-type]
     except ValidationError as error:
         raise _explain(error.errors()[0]) from None
+
+
+def from_settings(cls: type[T], values: Mapping[str, Any]) -> T:
+    """`from_dict` for what a user wrote as YAML or keywords: `20B` is a number, and one item is a list of one."""
+    hints = get_type_hints(cls)
+    reject_unknown(values, list(hints))
+    return from_dict(cls, {name: _convert(name, hints[name], value) for name, value in values.items()})
 
 
 def reject_unknown(names: Iterable[str], known: list[str]) -> None:
@@ -47,51 +54,41 @@ def parse_count(text: str) -> int:
     return round(number * _MULTIPLIERS[match[2]])
 
 
-@cache
-def _validator(cls: type) -> SchemaValidator:
-    from pydantic import TypeAdapter  # takes 0.1 s, which `--help` should not wait for
-
-    # In a list, because pydantic takes no config for a bare dataclass.
-    adapter: TypeAdapter = TypeAdapter(list[cls], config={"arbitrary_types_allowed": True})  # type: ignore[valid-type]
-    return SchemaValidator(_with_coercion(adapter.core_schema))
-
-
-def _with_coercion(schema: Any) -> Any:
-    """Replace pydantic's conversions with `_coerce` throughout a schema. Its own would take `true` for a number."""
-    if isinstance(schema, list):
-        return [_with_coercion(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    node = {key: item if key in ("default", "metadata") else _with_coercion(item) for key, item in schema.items()}
-    if node.get("type") not in (*_SCALARS, "tuple", "list", "dataclass-args"):
-        return node
-    strict = {"strict": True} if node["type"] in _SCALARS else {}
-    return core_schema.no_info_before_validator_function(partial(_coerce, node), node | strict)
-
-
-def _coerce(node: dict[str, Any], value: Any) -> Any:
-    """Convert what YAML and keywords give. A value that can't be converted is left for pydantic to refuse."""
-    match node["type"]:
-        case "int" | "float":
-            with suppress(ValueError):  # through text, since YAML reads `3e-4` and `20B` as text
-                return parse_count(str(value)) if node["type"] == "int" else float(str(value))
-        case "str" if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        case "tuple" | "list" if not isinstance(value, tuple | list):
-            return [value]
-        case "dataclass-args" if isinstance(value, Mapping):
-            reject_unknown(value, [field["name"] for field in node["fields"]])
-            return dict(value)
+def _convert(name: str, hint: Any, value: Any) -> Any:
+    inner = get_args(hint)
+    if NoneType in inner:
+        return None if value is None else _convert(name, inner[0], value)
+    if get_origin(hint) is tuple:
+        items = value if isinstance(value, tuple | list) else [value]
+        return [_convert(name, inner[0], item) for item in items]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hint is int:
+        with suppress(UserError):
+            return parse_count(str(value))
+    # pydantic would take `true` for a number, and 1 for a switch.
+    if hint is int or (hint in _KINDS and isinstance(value, bool) != (hint is bool)):
+        raise UserError(f"{name} is {value!r}, but must be {_KINDS[hint]}")
     return value
 
 
+@cache
+def _adapter(cls: Any) -> Any:
+    from pydantic import TypeAdapter  # takes 0.1 s, which `--help` should not wait for
+
+    # In a list, because pydantic takes no config for a bare dataclass.
+    return TypeAdapter(list[cls], config={"arbitrary_types_allowed": True, "extra": "forbid"})
+
+
 def _explain(error: ErrorDetails) -> Exception:
-    if isinstance(cause := error.get("ctx", {}).get("error"), Exception):  # from `reject_unknown` or a `__post_init__`
+    if isinstance(cause := error.get("ctx", {}).get("error"), Exception):  # from a `__post_init__`
         return cause
-    name = ".".join(part for part in map(str, error["loc"]) if part.isidentifier()) or "the whole value"
+    name = ".".join(part for part in error["loc"] if isinstance(part, str)) or "the whole value"
     if error["type"] == "missing" and isinstance(error["loc"][-1], int):
         return UserError(f"{name} has an entry with too few values: {error['input']!r}. Write each entry as a list.")
     if error["type"] == "missing":
         return UserError(f"{name} is missing")
-    rule = _RULES.get(error["type"]) or error["msg"].partition("should ")[2] or f"be valid: {error['msg']}"
-    return UserError(f"{name} is {error['input']!r}, but must {rule}")
+    if error["type"] == "unexpected_keyword_argument":
+        return UserError(f"{name} is not a known field")
+    rule = error["msg"].partition("should ")[2] or f"be valid: {error['msg']}"
+    return UserError(f"{name} is {error['input']!r}, but must {rule.replace('a valid string', 'text')}")

@@ -1,15 +1,14 @@
-"""`from_dict`: what it converts, and how it names what it refuses."""
+"""Dataclasses from plain data: what is converted, and how what is refused is named."""
 
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Literal
 
 import pytest
 
 from argonne.errors import UserError
-from argonne.records import Given, Paths, from_dict, parse_count
+from argonne.records import Given, Paths, from_dict, from_settings, parse_count
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Settings:
         ("data", [Path("a"), "b"], ("a", "b")),
         ("offset", [1, True], (1, True)),
         ("first", Text(3), Text(3)),
-        ("first", MappingProxyType({"tokens": "1k"}), Text(1000)),
+        ("first", {"tokens": 1000}, Text(1000)),
         ("source", {"tokens": 3, "kind": "chat"}, Chat(3)),
         ("source", {"tokens": 3}, Text(3)),
         ("source", Chat(3), Chat(3)),
@@ -66,7 +65,7 @@ class Settings:
     ],
 )
 def test_a_value_is_converted_to_its_fields_type(name, given, expected):
-    settings = from_dict(Settings, {name: given})
+    settings = from_settings(Settings, {name: given})
     assert repr(getattr(settings, name)) == repr(expected)
     assert from_dict(Settings, asdict(settings)) == settings
 
@@ -86,12 +85,25 @@ def test_a_value_is_converted_to_its_fields_type(name, given, expected):
         ({"extra": 3}, "extra is 3, but must be a valid dictionary"),
         ({"first": {}}, "first.tokens is missing"),
         ({"first": {"tokens": -1}}, "tokens can't be negative."),
-        ({"first": {"token": 1}}, "unknown setting 'token'. Did you mean 'tokens'?"),
+        ({"step": 1}, "unknown setting 'step'. Did you mean 'steps'?"),
         ({"zzz": 1}, "unknown setting 'zzz'. The settings are: steps, lr,"),
-        ([], "the whole value is [], but must be a dictionary"),
     ],
 )
 def test_a_bad_value_is_named_with_its_cause(values, message):
+    with pytest.raises(UserError, match=f"^{re.escape(message)}"):
+        from_settings(Settings, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"steps": "many"}, "steps is 'many', but must be a valid integer"),
+        ({"betas": [0.9]}, "betas has an entry with too few values"),
+        ({"first": {"tokens": 1, "token": 1}}, "first.token is not a known field"),
+        ([], "the whole value is [], but must be a dictionary"),
+    ],
+)
+def test_damage_to_a_stored_record_is_named(values, message):
     with pytest.raises(UserError, match=f"^{re.escape(message)}"):
         from_dict(Settings, values)
 

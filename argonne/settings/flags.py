@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from argonne.errors import UserError
 from argonne.planner.plan import DEGREES
-from argonne.records import from_dict, reject_unknown
+from argonne.records import from_settings, reject_unknown
 from argonne.settings.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def group(cls: type[T], flags: Mapping[str, Any]) -> T:
             values[name] = group(hint, flags)
         elif name in flags:
             values[name] = flags[name]
-    return from_dict(cls, values)
+    return from_settings(cls, values)
 
 
 def from_mapping(cls: type, values: Mapping[Any, Any]) -> Flags:
