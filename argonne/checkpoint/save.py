@@ -40,7 +40,7 @@ class AsyncSaver:
 
     def __init__(self, out: Path, group: Group, size: int, sharded: bool) -> None:
         self._out, self._group, self._size, self._sharded = out, group, size, sharded
-        self.seconds: float | None = None  # that the last save took, which every rank learns
+        self.seconds = 0.0  # that the last save took, which every rank learns
         self._began = 0.0
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] = self._thread.submit(lambda: None)  # starts the thread while memory is plentiful

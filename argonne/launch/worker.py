@@ -71,7 +71,7 @@ def run_worker(
             feed = Feed(job.data, job.tokenizer, job.recipe, mesh)
             checkpointer = Checkpointer(job, control, pipe)
         trainer = Trainer(job, mesh, feed, checkpointer, logger, pipe)
-        status, job, step = trainer.train(), trainer.job, trainer.progress.step
+        status, job, step = trainer.train(), trainer.module.job, trainer.module.step
         del trainer
         release_memory()
         if control.rank == 0:

@@ -1,13 +1,11 @@
 """When a run is saved, which checkpoints are kept, and the final model that it exports."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from torch import Tensor
-
-from argonne.checkpoint.format import Header, LogEntry, list_checkpoints, set_aside
+from argonne.checkpoint.format import Header, list_checkpoints, set_aside
 from argonne.checkpoint.load import card_facts, model_of, newest_checkpoint, read_checkpoint
 from argonne.checkpoint.save import AsyncSaver
 from argonne.console import log, warn
@@ -17,48 +15,53 @@ from argonne.model.noise import has_stock_source
 from argonne.ownership import hold
 from argonne.parallel.control import ControlGroup
 from argonne.training.heartbeat import SupervisorPipe
-from argonne.training.job import Job, Progress, TrainState, checkpoint_size
-from argonne.training.run_dir import RunState, prune_checkpoints, read_save_seconds, write_save_seconds
+from argonne.training.job import Job, TrainState, checkpoint_size
+from argonne.training.run_dir import RunState, prune_checkpoints
+from argonne.training.train_module import TrainModule
 
 _SLOW_DISK = 100e6  # bytes a second, assumed until a save has been timed
 
 
 class Checkpointer:
     def __init__(self, job: Job, control: ControlGroup, pipe: SupervisorPipe) -> None:
-        self._out, self._recipe, self._intervals, self._deadline = job.folder, job.recipe, job.intervals, job.deadline
-        self._pipe, size = pipe, checkpoint_size(job.work)
+        size = checkpoint_size(job.work)
         self.saver = AsyncSaver(job.folder, control.for_another_thread(), size, size > job.intervals.shard_above)
-        self.saved_step: int | None = None
+        self.saved_step = 0
+        self._job = job
+        self._control = control
+        self._pipe = pipe
+        self._deadline = job.deadline
         self._saved_at = time.monotonic()
-        earlier = control.broadcast_object(read_save_seconds(job.folder) if control.rank == 0 else None)
-        self._first_save_seconds = earlier or size / _SLOW_DISK
-        # A longer wsd run can go on from the start of the decay with no jump in the lr, so that step is always kept.
-        self._decay_start = job.recipe.decay_start if job.recipe.lr_schedule == "wsd" else None
+
+        # A checkpoint can't hold how long it took to write. The file is hidden, so that it is never taken for data.
+        self._seconds_file = job.folder / "logs/.save_seconds"
+        seconds = size / _SLOW_DISK
+        with suppress(OSError, ValueError):
+            seconds = float(self._seconds_file.read_text())
+        self.saver.seconds = control.broadcast_object(seconds)
 
     def is_due(self, step: int) -> bool:
-        every = self._intervals.checkpoint_every
-        return step == self._recipe.steps or (every > 0 and (step % every == 0 or step == self._decay_start))
+        recipe = self._job.recipe
+        every = self._job.intervals.checkpoint_every
+        # A longer wsd run can go on from the start of the decay with no jump in the lr.
+        starts_decay = recipe.lr_schedule == "wsd" and step == recipe.decay_start
+        return step == recipe.steps or (every > 0 and (step % every == 0 or starts_decay))
 
     def is_overdue(self, step_seconds: float) -> bool:
         """Whether `--checkpoint-minutes` would pass during the next step, by this rank's clock."""
-        minutes = self._intervals.checkpoint_minutes
+        minutes = self._job.intervals.checkpoint_minutes
         return minutes > 0 and time.monotonic() + step_seconds - self._saved_at > 60 * minutes
 
     def is_out_of_time(self, step_seconds: float) -> bool:
         """Whether one more step might leave too little time for the running save, a last one, and the exit."""
-        save_seconds = self.saver.seconds or self._first_save_seconds
-        needed = 2 * step_seconds + (2 + self.saver.busy) * save_seconds + 1
+        needed = 2 * step_seconds + (2 + self.saver.busy) * self.saver.seconds + 1
         return self._deadline is not None and time.time() + needed > self._deadline
 
-    def save(
-        self,
-        job: Job,
-        progress: Progress,
-        metrics: LogEntry,
-        weights: Mapping[str, Tensor],
-        optimizer: Mapping[str, Tensor],
-    ) -> None:
-        """Returns once the tensors are copied. The checkpoint is written in the background."""
+    def save(self, module: TrainModule) -> None:
+        """Returns once this rank's tensors are copied. The checkpoint is written in the background."""
+        job = module.job
+        progress = replace(module.progress, elapsed_s=module.logger.elapsed)
+        metrics = dict(module.logger.latest)
         state = asdict(TrainState(job.run_id, job.recipe, job.data, job.plan, job.plan_key, progress))
         plugin = job.plugin.record() if job.plugin else None
         header = Header(
@@ -67,16 +70,25 @@ class Checkpointer:
         healthy = not progress.health.bad_steps  # else a rollback may yet need the older ones
 
         def on_written(path: Path) -> None:
-            write_save_seconds(job.folder, self.saver.seconds)
+            with suppress(OSError):  # the next command then assumes a slow disk
+                self._seconds_file.write_text(f"{self.saver.seconds}\n")
             if job.pushes_checkpoints:
                 hold(path)
             self._pipe.send("saved", path=str(path), step=header.step)
             if healthy:
                 prune_checkpoints(job)
 
+        weights, optimizer = module.state_dicts()
         self.wait()
-        self.saved_step, self._saved_at = progress.step, time.monotonic()
+        self.saved_step = progress.step
+        self._saved_at = time.monotonic()
         self.saver.save(header, weights, optimizer, on_written)
+
+    def flush(self, module: TrainModule) -> None:
+        """Returns once this step's checkpoint is on the disk."""
+        if self.saved_step != module.step:
+            self.save(module)
+        self.wait()
 
     def wait(self) -> None:
         self._pipe.beat(patient=True)
@@ -87,27 +99,37 @@ class Checkpointer:
             self.saver.wait()
 
     def rewind(self, step: int) -> str | None:
-        """Returns the newest checkpoint up to `step`, and renames the later ones as diverged."""
-        checkpoint = newest_checkpoint(self._out, before=step + 1)
-        for later, path in list_checkpoints(self._out).items():
-            if checkpoint is None or later > checkpoint.header.step:
+        """Returns the newest checkpoint up to `step`, on every rank. The later ones are renamed as diverged."""
+        out = self._job.folder
+        found = None
+        if self._control.rank == 0:
+            checkpoint = newest_checkpoint(out, before=step + 1)
+            for path in list_checkpoints(out).values():
+                if checkpoint and path == checkpoint.path:
+                    found = str(path)
+                    break
                 set_aside(path, "diverged")
-        return str(checkpoint.path) if checkpoint else None
+        return self._control.broadcast_object(found)
 
     def export_final(self, job: Job) -> None:
         """Write `final/` and `adapter/` from the last checkpoint, a tensor at a time to bound the memory."""
-        checkpoint = read_checkpoint(list_checkpoints(self._out)[job.recipe.steps])
-        if job.tuning.lora and (origin := job.origin):
-            base = origin.source + (f"@{origin.revision}" if origin.revision else ""), origin.fingerprint
-            write_adapter(self._out / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, *base)
+        out = job.folder
+        origin = job.origin
+        checkpoint = read_checkpoint(list_checkpoints(out)[job.recipe.steps])
+        if job.tuning.lora and origin:
+            base = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
+            write_adapter(
+                out / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, base, origin.fingerprint
+            )
         model = model_of(checkpoint, check=False)
+        changed = set(model.weights) ^ set(job.config.parameter_shapes())
         if checkpoint.header.edited:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
-        elif changed := sorted(set(model.weights) ^ set(job.config.parameter_shapes())):
-            warn(f"final/ is not written: this model and its Hugging Face equivalent differ in {changed[0]}.")
+        elif changed:
+            warn(f"final/ is not written: this model and its Hugging Face equivalent differ in {min(changed)}.")
         elif not has_stock_source(job.config):
             warn("final/ is not written: the code under argonne/model/ is edited, and has no Hugging Face equivalent.")
         else:
-            write_folder(model, self._out / "final", facts=card_facts(checkpoint))
+            write_folder(model, out / "final", facts=card_facts(checkpoint))
         prune_checkpoints(job)
-        RunState(job.plan, job.plan_key, finished_step=job.recipe.steps).write(self._out)
+        RunState(job.plan, job.plan_key, finished_step=job.recipe.steps).write(out)

@@ -8,6 +8,8 @@ from argonne.data.tokenizer import Tokenizer
 from argonne.parallel.mesh import Mesh
 from argonne.training.recipe import Recipe
 
+StepBatch = tuple[ReplicaBatch, Cursor]  # and where the data stands after it
+
 
 class Feed:
     """Every rank reads its own rows of a store. A stream is tokenized by rank 0 alone, which scatters the rows."""
@@ -20,11 +22,11 @@ class Feed:
         self._scatters = data.streaming and mesh.control.size > 1
         self._control = mesh.control.for_another_thread() if self._scatters else mesh.control
 
-    def start(self, cursor: Cursor | None) -> Prefetcher[tuple[ReplicaBatch, Cursor]]:
-        """Every rank must take as many batches, and then close the result before it starts again or exits."""
+    def start(self, cursor: Cursor | None) -> Prefetcher[StepBatch]:
+        """Every rank must take as many batches, and then close the result before it exits."""
         return Prefetcher(self._batches(cursor), waits_on_close=self._scatters)
 
-    def _batches(self, cursor: Cursor | None) -> Iterator[tuple[ReplicaBatch, Cursor]]:
+    def _batches(self, cursor: Cursor | None) -> Iterator[StepBatch]:
         recipe = self._recipe
         mesh = self._mesh
         steps = self._data.steps(self._tokenizer, recipe.block_size, recipe.batch_size, recipe.seed, cursor)

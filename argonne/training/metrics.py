@@ -13,9 +13,12 @@ from argonne.training.heartbeat import SupervisorPipe
 from argonne.training.job import Job, Progress
 from argonne.training.run_dir import append_log, rewind_logs, write_plan
 
-_RESERVED = {"step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s"}
-_RESERVED |= {"tflops", "mfu", "loss_scale", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks"}
-_RESERVED |= {"expert_load", "causal"}
+# fmt: off
+_RESERVED = {
+    "step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s", "tflops",
+    "mfu", "loss_scale", "expert_load", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks", "causal",
+}
+# fmt: on
 
 
 class StepResult(NamedTuple):
@@ -37,14 +40,19 @@ def own_metrics(values: Mapping[str, Any]) -> LogEntry:
 
 def _as_list(tensor: Any) -> Any:
     """Under FSDP a parameter's statistic is a DTensor, of which each replica has only its part."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).tolist()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.tolist()
 
 
 class MetricsLogger:
     def __init__(self, job: Job, pipe: SupervisorPipe, rank: int) -> None:
-        self._job, self._pipe, self._writes = job, pipe, rank == 0
+        self._job = job
+        self._pipe = pipe
+        self._writes = rank == 0
         self._flops_per_token = job.work.flops_per_token
-        self._tokens, self._seconds = 0, 0.0  # since the last training entry
+        self._tokens = 0  # this and the seconds are since the last training entry
+        self._seconds = 0.0
         self.step = 0
         self.latest: LogEntry = {}
 
@@ -57,16 +65,19 @@ class MetricsLogger:
         self.step = step
         if not self._writes:
             return False, False
-        rewind_logs(self._job.folder, step)
+        out = self._job.folder
+        rewind_logs(out, step)
         self._pipe.send("rewind", step=step)
-        metrics, samples = (read_log(self._job.folder, name) for name in ("metrics", "samples"))
+        metrics = read_log(out, "metrics")
         self.latest = latest(metrics)
         evaluated = any(entry["step"] == step and "val_loss" in entry for entry in metrics)
-        return evaluated, any(entry["step"] == step for entry in samples)
+        sampled = any(entry["step"] == step for entry in read_log(out, "samples"))
+        return evaluated, sampled
 
     def count_step(self, step: int, loss: float, seconds: float) -> None:
-        tokens = self._job.recipe.batch_size * self._job.recipe.block_size
-        self.step, self._tokens, self._seconds = step, self._tokens + tokens, self._seconds + seconds
+        self.step = step
+        self._tokens += self._job.recipe.step_tokens
+        self._seconds += seconds
         if self._writes:
             self._pipe.send("step", step=step, loss=loss, seconds=seconds)
 
@@ -74,19 +85,30 @@ class MetricsLogger:
         self, progress: Progress, result: StepResult, peak_memory: int, bubbles: list[float]
     ) -> LogEntry:
         """The speed is over the steps since the last entry, without their evaluations, samples and saves."""
-        speed, gpu, plan = self._tokens / self._seconds, self._job.hardware.gpu, self._job.plan
-        metrics: LogEntry = {"loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
-        metrics |= {"peak_memory": peak_memory, "idle": bubbles}
-        metrics |= {"tokens": progress.tokens, "labelled_tokens": progress.labelled_tokens, "tokens_per_s": speed}
-        metrics["tflops"] = speed * self._flops_per_token / 1e12
+        gpu = self._job.hardware.gpu
+        plan = self._job.plan
+        speed = self._tokens / self._seconds
+        flops = speed * self._flops_per_token
+        metrics: LogEntry = {
+            "loss": result.loss,
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "peak_memory": peak_memory,
+            "idle": bubbles,
+            "tokens": progress.tokens,
+            "labelled_tokens": progress.labelled_tokens,
+            "tokens_per_s": speed,
+            "tflops": flops / 1e12,
+        }
         if gpu and plan.precision != "fp32":  # of the 16-bit peak, under fp8 too
-            metrics["mfu"] = speed * self._flops_per_token / (gpu.flops * plan.workers)
+            metrics["mfu"] = flops / (gpu.flops * plan.workers)
         if progress.loss_scale:
             metrics["loss_scale"] = progress.loss_scale.value
         return metrics
 
     def log_training(self, step: int, metrics: LogEntry) -> None:
-        self._tokens, self._seconds = 0, 0.0
+        self._tokens = 0
+        self._seconds = 0.0
         self.log_metrics(step, metrics)
 
     def log_metrics(self, step: int, metrics: LogEntry) -> None:
@@ -98,11 +120,11 @@ class MetricsLogger:
     def log_event(self, step: int, event: str, detail: str) -> None:
         self._write("events", {"step": step, "event": event, "detail": detail})
 
-    def log_plan(self, step: int, job: Job, event: str, detail: str) -> None:
-        """Store a plan that changed during the run, and log the event that changed it."""
+    def log_plan(self, job: Job) -> None:
+        """Store a plan that has changed during the run."""
         if self._writes:
             write_plan(job)
-        self.log_event(step, event, detail)
+        self._pipe.beat(patient=True)  # new shapes may need compiling
 
     def log_timelines(self, step: int, timelines: list[list[Span]]) -> None:
         if self._writes:

@@ -35,6 +35,10 @@ class Recipe:
     recipe_version: int = RECIPE_VERSION
 
     @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.block_size
+
+    @property
     def decay_start(self) -> int:
         """The last step at the peak lr."""
         if self.lr_schedule == "wsd":

@@ -23,8 +23,6 @@ from argonne.planner.plan import Plan
 from argonne.records import from_dict
 from argonne.training.job import Job
 
-_SAVE_SECONDS = "logs/.save_seconds"  # hidden, so that it is never taken for data
-
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
@@ -157,19 +155,6 @@ class RunState:
         except (ValueError, TypeError, AttributeError) as error:
             warn(f"{out / 'run.json'} can't be read, and is ignored: {error}")
             return None
-
-
-def write_save_seconds(out: Path, seconds: float | None) -> None:
-    """For the next command's time limit. A checkpoint can't hold how long it took to write."""
-    with suppress(OSError):  # the next command then assumes a slow disk
-        (out / _SAVE_SECONDS).write_text(f"{seconds}\n")
-
-
-def read_save_seconds(out: Path) -> float | None:
-    try:
-        return float((out / _SAVE_SECONDS).read_text())
-    except (OSError, ValueError):
-        return None
 
 
 def write_plan(job: Job) -> None:

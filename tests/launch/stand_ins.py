@@ -14,9 +14,9 @@ SLOW_STEP_SECONDS = 3
 def main():
     from argonne import cli, train
     from argonne.launch import cluster, oom_kills
-    from argonne.training.trainer import Trainer
+    from argonne.training.train_module import TrainModule
 
-    folder, train_step, resolve = Path(os.environ["STAND_INS"]), Trainer.train_step, cluster.resolve
+    folder, train_step, resolve = Path(os.environ["STAND_INS"]), TrainModule.train_step, cluster.resolve
 
     def slow_step(*arguments):
         time.sleep(SLOW_STEP_SECONDS * (folder / "slow").exists())
@@ -28,7 +28,7 @@ def main():
             print(getattr(job, "deadline", None), file=file)
         return job
 
-    Trainer.train_step, cluster.resolve = slow_step, resolve_and_note_the_deadline
+    TrainModule.train_step, cluster.resolve = slow_step, resolve_and_note_the_deadline
     oom_kills.host_oom_kill_count = lambda: int((folder / "oom_kill").exists())
     if (folder / "gpus").exists():
         os.environ["NCCL_HOSTID"] = os.environ["SLURMD_NODENAME"]  # the nodes share a host name

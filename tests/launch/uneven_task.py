@@ -11,11 +11,11 @@ from pathlib import Path
 
 from argonne import cli, train
 from argonne.checkpoint import load
-from argonne.training import checkpointer, trainer
+from argonne.training import checkpointer, evaluator, train_module, trainer
 
 FOLDER, RANK = Path(os.environ["UNEVEN"]), int(os.environ["SLURM_PROCID"])
-real_optimizer, real_checksum = trainer.Optimizer, load.checksum
-real_warm_up, real_step = trainer.Trainer.warm_up, trainer.Trainer.train_step
+real_optimizer, real_checksum = train_module.Optimizer, load.checksum
+real_warm_up, real_next_batch = evaluator.Evaluator.warm_up, trainer.Trainer._next_batch
 
 
 def slow_optimizer(*arguments):
@@ -30,16 +30,16 @@ def warm_up(self):
     real_warm_up(self)
 
 
-def train_step(self, *arguments):
-    if self.step == 1 and (FOLDER / "hang").exists():
+def next_batch(self):
+    if self.module.step == 1 and (FOLDER / "hang").exists():
         if RANK == 1:
             (FOLDER / "failed").touch()
             raise MemoryError
         time.sleep(3600)
-    if self.step == 2:
+    if self.module.step == 2:
         self.checkpointer.wait()
         self.checkpointer._deadline = time.time() + 60
-    return real_step(self, *arguments)
+    return real_next_batch(self)
 
 
 def checksum(path):
@@ -49,7 +49,7 @@ def checksum(path):
 
 
 if __name__ == "__main__":
-    trainer.Optimizer, load.checksum = slow_optimizer, checksum
-    trainer.Trainer.warm_up, trainer.Trainer.train_step = warm_up, train_step
+    train_module.Optimizer, load.checksum = slow_optimizer, checksum
+    evaluator.Evaluator.warm_up, trainer.Trainer._next_batch = warm_up, next_batch
     checkpointer._SLOW_DISK = 1
     cli.run(train.main)
