@@ -19,29 +19,33 @@ from argonne.model.token_rows import LinearWithRows
 Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 
-def softmax_with_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_with_gradient(
+    logits: Tensor, targets: Tensor, z_loss: float, join_shards: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each token's cross-entropy and log-sum-exp in fp32, and the logits' gradient in their own dtype.
 
     The gradient is that of the cross-entropy plus `z_loss` times the square of the log-sum-exp.
+
+    For a shard of the vocabulary, `join_shards` turns its [tokens, 1] log-sum-exp into the whole one. A negative target
+    lies in another shard, which alone reports that token.
     """
+    columns = targets.clamp(min=0)[:, None]
+    is_here = (targets >= 0).float()[:, None]
     log_probabilities = logits.log_softmax(dim=-1, dtype=torch.float32)
-    chosen = log_probabilities.gather(1, targets[:, None])
-    log_z = logits.gather(1, targets[:, None]) - chosen
-    probabilities, dchosen = log_probabilities.exp_(), chosen.expm1()
+    log_z = logits.gather(1, columns) - log_probabilities.gather(1, columns)
+    if join_shards:
+        whole_log_z = join_shards(log_z)
+        log_probabilities += log_z - whole_log_z
+        log_z = whole_log_z
+    chosen = log_probabilities.gather(1, columns)
+    scale = 1 + 2 * z_loss * log_z
+    dlogits = log_probabilities.exp_()
     if z_loss:
-        probabilities *= 1 + 2 * z_loss * log_z
-        dchosen += 2 * z_loss * log_z * chosen.exp()
-    dlogits = probabilities.to(logits.dtype).scatter_(1, targets[:, None], dchosen.to(logits.dtype))
-    return -chosen[:, 0], log_z[:, 0], dlogits
-
-
-def softmax_for_compiler(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The same, with no in-place op and no scatter, so that it compiles to one kernel."""
-    wide = logits.float()
-    log_z = wide.logsumexp(dim=-1, keepdim=True)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    dlogits = (wide - log_z).exp() * (1 + 2 * z_loss * log_z) - is_target.float()
-    return (log_z - wide.gather(1, targets[:, None]))[:, 0], log_z[:, 0], dlogits.to(logits.dtype)
+        dlogits *= scale
+    # The targets' entries are written after the cast, so that a compiled kernel never stores the fp32 values.
+    dchosen = chosen.exp() * scale - is_here
+    dlogits = dlogits.to(logits.dtype).scatter_(1, columns, dchosen.to(logits.dtype))
+    return (-chosen * is_here).flatten(), (log_z * is_here).flatten(), dlogits
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from argonne.errors import first_line
 from argonne.kernels import is_hooked, is_ours, is_stock, norms
 from argonne.kernels.attention import cpu_attention, gpu_attention
-from argonne.kernels.cross_entropy import can_fuse, softmax_for_compiler, softmax_with_gradient
+from argonne.kernels.cross_entropy import can_fuse
 from argonne.kernels.experts import FusedGroupedLinear, FusedMoE, has_plain_gathers
 from argonne.kernels.fp8 import ALIGNMENT, Fp8Linear, GatheredFp8Linear
 from argonne.kernels.fused_linear import FusedLinear
@@ -159,7 +159,7 @@ def apply_compile(stage: Stage, plan: Plan) -> None:
         torch._functorch.config.donated_buffer = False
     sublayer_graph, softmax_graph = (
         Compiled(_forward, _forward, **options),
-        Compiled(softmax_for_compiler if stage.softmax is softmax_with_gradient else stage.softmax, stage.softmax),
+        Compiled(stage.softmax, stage.softmax),
     )
     stage.compiled, stage.softmax = [sublayer_graph, softmax_graph], softmax_graph
     for sublayer in stage.sublayers():

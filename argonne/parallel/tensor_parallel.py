@@ -10,12 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from argonne.kernels.cross_entropy import fused_head_loss, linear_logprobs
+from argonne.kernels.cross_entropy import fused_head_loss, linear_logprobs, softmax_with_gradient
 from argonne.model.config import chunk_rows
 from argonne.model.fast import FastAttention
 from argonne.model.gpt import MLP, Attention, LayerInputs
@@ -149,14 +148,10 @@ def _head_logprobs(mesh: Mesh, head: Any, x: Tensor, targets: Tensor, vocab: int
 def _softmax(
     mesh: Mesh, first: int, width: int, logits: Tensor, targets: Tensor, z_loss: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`softmax_with_gradient` for a shard of the vocabulary. The ranks exchange two numbers for each token.
+    """`softmax_with_gradient` for a shard of the vocabulary. The ranks exchange one number for each token."""
 
-    Only the first rank returns the losses, so that their sum over all ranks counts each once.
-    """
-    wide, columns = logits.float(), torch.arange(logits.shape[1], device=logits.device)
-    is_target = (columns == targets[:, None] - first) & (columns < width)
-    own = torch.stack([wide.logsumexp(dim=1), wide.where(is_target, 0).sum(dim=1)])
-    log_zs, chosen = _gather(own[:, None], mesh)  # each [tp, tokens]
-    log_z, counted = log_zs.logsumexp(dim=0), float(mesh.tp_rank == 0)
-    dlogits = (wide - log_z[:, None]).exp() * (1 + 2 * z_loss * log_z[:, None]) - is_target.float()
-    return counted * (log_z - chosen.sum(dim=0)), counted * log_z, dlogits.to(logits.dtype)
+    def join_shards(log_z: Tensor) -> Tensor:
+        return _gather(log_z, mesh).logsumexp(dim=1, keepdim=True)
+
+    columns = targets - first
+    return softmax_with_gradient(logits, columns.where(columns < width, -1), z_loss, join_shards)

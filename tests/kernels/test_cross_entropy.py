@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from argonne.kernels.cross_entropy import head_loss, linear_cross_entropy, softmax_for_compiler, softmax_with_gradient
+from argonne.kernels.cross_entropy import head_loss, linear_cross_entropy, softmax_with_gradient
 from argonne.model.config import chunk_rows
 from argonne.model.gpt import IGNORE, Head
 from tests.model.models import assert_close, each_kind, loss_and_gradients, random_ids, tiny_gpt
@@ -85,15 +85,18 @@ def test_rows_with_1_and_9_labels_give_equal_gradients_together_or_accumulated()
         assert_close(parameter.grad, together[name])
 
 
-@pytest.mark.parametrize("softmax", [softmax_with_gradient, softmax_for_compiler])
 @pytest.mark.parametrize("z_loss", [0, 0.3])
-def test_a_softmax_gives_the_cross_entropy_and_its_gradient(softmax, z_loss):
+def test_the_softmax_gives_the_cross_entropy_and_its_gradient_whole_or_in_shards(z_loss):
     logits = torch.randn(6, 11, generator=torch.Generator().manual_seed(0)).requires_grad_()
     targets = torch.tensor([0, 10, 3, 3, 7, 1])
     losses = F.cross_entropy(logits, targets, reduction="none")
     log_z = logits.logsumexp(dim=-1)
     gradient = torch.autograd.grad((losses + z_loss * log_z**2).sum(), logits)
-    assert_close(softmax(logits.detach(), targets, z_loss), (losses, log_z, *gradient))
+    assert_close(softmax_with_gradient(logits.detach(), targets, z_loss), (losses, log_z, *gradient))
+
+    shards = zip(logits.detach().split(7, dim=1), [targets.where(targets < 7, -1), targets - 7], strict=True)
+    low, high = (softmax_with_gradient(*shard, z_loss, lambda _: log_z.detach()[:, None]) for shard in shards)
+    assert_close((low[0] + high[0], low[1] + high[1], torch.cat([low[2], high[2]], dim=1)), (losses, log_z, *gradient))
 
 
 @pytest.mark.parametrize(
