@@ -22,7 +22,7 @@ lint: .venv/dev
 test: lint
 	$(PYTEST)
 
-test-all: lint test-floor
+test-all: lint test-floor .venv/all
 	$(PYTEST) -m "not gpu and not slurm"
 
 # The core on the oldest torch that we accept. That is a CUDA build of several gigabytes.
@@ -57,6 +57,10 @@ gpu-report: .venv/core
 
 .venv/dev: .venv/core
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/all: .venv/dev
+	$(BIN)/pip install -q -c constraints.txt -e ".[test-all]"
 	touch $@
 
 .venv-floor/ready: pyproject.toml

@@ -114,8 +114,8 @@ _HARNESS = {
 @pytest.mark.parametrize("begins", [False, True], ids=["no BOS", "BOS"])
 def test_every_example_agrees_with_lm_evaluation_harness(story, files, tmp_path, monkeypatch, begins):
     """The harness runs its own task definitions on our rows, with transformers' copy of the model."""
-    lm_eval = pytest.importorskip("lm_eval")
     import datasets
+    import lm_eval
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks._yaml_loader import load_yaml

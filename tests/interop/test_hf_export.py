@@ -277,7 +277,6 @@ print(import_model({str(tmp_path)!r}).tokenizer.vocab_size)
 
 @pytest.mark.slow
 def test_lm_eval_scores_an_export_as_we_do(tmp_path):
-    pytest.importorskip("lm_eval")
     model = import_model(ORIGINAL, n_head=2)
     write_folder(model, tmp_path / "exported")
     text = "we proceed any further"
