@@ -1,4 +1,4 @@
-"""The README's commands and the examples, run as they are written, on a text so short that `auto` ends in seconds."""
+"""The docs' links, and their commands and examples, run as written on a text so short that `auto` ends in seconds."""
 
 import os
 import re
@@ -13,13 +13,17 @@ from argonne.launch.run import run_from_keywords
 from tests.runs import TINY, as_arguments, column, write_text
 
 ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text()
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
 
 
 def shell(script, folder, **environment):
     path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""} | environment
     return subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.slow
@@ -31,26 +35,69 @@ def test_the_readme_s_commands(tmp_path):
     for name in ("tools", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
 
-    install, *blocks = re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
+    install, *blocks = code_blocks("README.md", "bash")
     assert install.startswith("pip install .")  # test_install.py's job
-    (tmp_path / "readme.py").write_text(re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0])
-    result = shell("".join([*blocks, "python readme.py"]), tmp_path)
+    result = shell("".join(blocks), tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Long long time ago, " in result.stdout and "Warning" not in result.stderr
-    for made in ("pretrained/final", "report.html", "finetuned/adapter", "my-model/model.safetensors"):
+    for made in ("pretrained/final", "run/final", "report.html", "finetuned/adapter", "my-model/model.safetensors"):
         assert (tmp_path / made).exists()
 
 
+@pytest.mark.slow
+def test_the_tutorial_goes_from_text_to_a_chat(tmp_path):
+    (tmp_path / "text").mkdir()
+    write_text(tmp_path / "text" / "story.txt", sentences=40)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "tutorial.py").write_text("".join(code_blocks("docs/tutorial.md", "python")))
+
+    result = shell("".join([*code_blocks("docs/tutorial.md", "bash"), "python tutorial.py"]), tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "Long long time ago, " in result.stdout and "Warning" not in result.stderr
+    (answer,) = code_blocks("docs/tutorial.md", "text")
+    assert answer in result.stdout
+    for made in ("base/final", "report.html", "my-model/model.safetensors"):
+        assert (tmp_path / made).exists()
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!http)(.*?)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
 def test_every_link_in_the_docs_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
-    assert {page.name for page in pages[1:]} <= {Path(link).name for page, link in links if page == pages[0]}
+    pages = [*MANUAL, ROOT / "README.md", ROOT / "CHANGELOG.md"]
+    assert [(page.name, link) for page in pages for link in broken_links(page)] == []
+
+
+def test_the_link_check_notices_a_missing_page_or_heading(tmp_path):
+    (tmp_path / "b.md").write_text("## `fit(x)`, again\n```bash\n# comment\n```\n")
+    links = ["#here", "b.md", "b.md#fitx-again", "#gone", "c.md", "b.md#here", "b.md#comment"]
+    (tmp_path / "a.md").write_text("# Here\n" + " ".join(f"[text]({link})" for link in links))
+    assert list(broken_links(tmp_path / "a.md")) == ["#gone", "c.md", "b.md#here", "b.md#comment"]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"](docs/{page.name})" not in readme] == []
 
 
 def test_the_example_of_changing_the_model():
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)[0], names)
+    exec(code_blocks("docs/extending.md", "python")[-1], names)
     assert [shape[1] for shape in names["shapes"]] == [8, 9, 1]
     assert all(block.mlp.gain.grad.any() for block in names["model"].blocks)
 

@@ -28,7 +28,7 @@ def refuse_patched_classes() -> None:
                 if (origin := _defining_module(member)) and origin.partition(".")[0] not in packages:
                     raise UserError(
                         f"{module_name}.{path} is patched in this process, but the workers would run the stock one. "
-                        "Undo that, and change the model's own modules in edit_model: see docs/plugins.md."
+                        "Undo that, and change the model's own modules in edit_model: see docs/extending.md."
                     )
 
 

@@ -282,7 +282,7 @@ def test_lm_eval_scores_an_export_as_we_do(tmp_path):
     text = "we proceed any further"
     (tmp_path / "held_out.jsonl").write_text(json.dumps({"text": text}) + "\n")
     (tmp_path / "tasks").mkdir()
-    manual = (FIXTURES.parents[1] / "docs" / "hugging-face.md").read_text()
+    manual = (FIXTURES.parents[1] / "docs" / "using-a-model.md").read_text()
     (tmp_path / "tasks" / "held_out.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
     command = next(line for line in manual.splitlines() if line.startswith("lm_eval "))
     offline = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
