@@ -197,7 +197,9 @@ def test_fit_refuses_patched_classes(monkeypatch, story, owner, name, value):
 
 def test_the_docs_attention_with_an_open_gate_is_the_stock_one():
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", (EXAMPLE.parents[1] / "docs/extending.md").read_text(), re.DOTALL)[0], names)
+    exec(
+        re.findall(r"```python\n(.*?)```", (EXAMPLE.parents[1] / "docs/extending.md").read_text(), re.DOTALL)[0], names
+    )
     stock = ArgonneModel(ArgonneConfig(50, 8, 2, 4, 64, arch="modern", n_kv_head=2, qk_norm=True))
     names["edit_model"](gated := deepcopy(stock))
     for block in gated.blocks:

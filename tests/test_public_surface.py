@@ -416,12 +416,11 @@ def test_importing_argonne_hf_registers_the_original_s_type():
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.*"))]
 OTHER_PROGRAMS_FLAGS = {
     "hf": "--include --local-dir",
-    "llama.cpp": "--cache-type-k --cache-type-v --flash-attn",
     "lm_eval": "--include_path --model_args --tasks",
     "sbatch and srun": "--cpus-per-task --gpus-per-node --kill-on-bad-exit --nodes --ntasks-per-node --open-mode "
-    "--gpus-per-task --pty --requeue --time --wait",
-    "tensorboard": "--load_fast --logdir",
-    "tools.bench": "--fp32 --corpora --sizes --quick",
+    "--requeue --time --wait",
+    "tensorboard": "--load_fast",
+    "tools.bench": "--corpora --sizes",
     "torchrun": "--nnodes --nproc-per-node --rdzv-backend --rdzv-endpoint --shutdown-timeout --signals-to-handle",
 }
 
