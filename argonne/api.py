@@ -31,10 +31,11 @@ from argonne.model.build import (
     stored_tensors,
 )
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, is_edited, parts_of, stock_name, training_only_names
+from argonne.model.edit import Edit, apply_edit, is_edited, stock_name, training_only_names
 from argonne.model.gpt import GPT, LayerInputs
 from argonne.model.losses import AddedLoss, adding_losses, token_weights
 from argonne.model.noise import random_ids
+from argonne.model.parts import parts_of
 from argonne.model.trials import require_stored_logits
 from argonne.model.tuning import Tuning
 from argonne.parallel.devices import DTYPES, find_device, has_bf16

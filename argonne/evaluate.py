@@ -81,20 +81,22 @@ def main(argv: list[str] | None = None) -> int:
     tune_allocator()
     model, tokenizer = load(options.model, **options.for_load())
     context = model.config.block_size
-    if (block_size := options.block_size or context) > context:
+    block_size = options.block_size or context
+    if block_size > context:
         if model.config.classic:
             raise UserError(f"--block-size is {block_size}, but the model's context holds {context}. Lower it.")
         warn(f"the model's context is {context}, so it has not been trained on the later positions.")
         model.config = replace(model.config, block_size=block_size)
+    batch_tokens = options.batch_size * block_size if options.batch_size else BATCH_TOKENS
     results: dict[str, Any] = {} if model.causal else {"causal": False}
     if not model.causal and not options.json:
         print(NOT_CAUSAL)
     if options.data:
-        batches = scoring_batches(data, tokenizer, block_size, options.batch_size or max(BATCH_TOKENS // block_size, 1))
+        batches = scoring_batches(data, tokenizer, block_size, max(batch_tokens // block_size, 1))
         results |= _text_results(score(model, tokenizer, _with_progress(batches)), show=not options.json)
     for task in tasks:
         encoded = EncodedTask(task, tokenizer, block_size)
-        batches = encoded.batches(options.batch_size * block_size if options.batch_size else BATCH_TOKENS)
+        batches = encoded.batches(batch_tokens)
         metrics = encoded.metrics(token_logprobs(model, batch) for batch in _with_progress(batches))
         results.setdefault("tasks", {})[task.name] = metrics
         if not options.json:
@@ -120,7 +122,8 @@ def _text_results(result: "Score", show: bool) -> dict[str, float | None]:
 
 def _with_progress(batches: Iterable["Batch"]) -> Iterator["Batch"]:
     """A bar in a terminal, and now and then a line in a log file."""
-    tokens, log_progress = 0, throttled()
+    tokens = 0
+    log_progress = throttled()
     with tqdm(
         desc="scoring", unit=" tokens", unit_scale=True, leave=False, delay=1, disable=not is_interactive()
     ) as bar:

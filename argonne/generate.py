@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import FlagCreatePairsOff, UseAppendAction, arg
@@ -65,18 +66,19 @@ def main(argv: list[str] | None = None) -> int:
     from argonne.inference.chat import Conversation
 
     write, tokenizer, block_size = _start(options)
+    new_chat = partial(Conversation, tokenizer, options.system, block_size, options.max_new_tokens)
     if not options.chat:
         texts = options.prompt or (DEFAULT_PROMPT,)
         prompts = [tokenizer.encode_prompt(text) for text in texts]
-        if (longest := max(map(len, prompts))) > block_size:
+        longest = max(map(len, prompts))
+        if longest > block_size:
             warn(f"a prompt has {longest} tokens, and the model sees only the last {block_size}.")
         _show_all(texts, write(prompts))
     elif options.prompt:
-        chats = [Conversation(tokenizer, options.system, block_size, options.max_new_tokens) for _ in options.prompt]
-        prompts = [chat.ask(text) for chat, text in zip(chats, options.prompt, strict=True)]
+        prompts = [new_chat().ask(text) for text in options.prompt]
         _show_all([""] * len(prompts), write(prompts))
     else:
-        chat = Conversation(tokenizer, options.system, block_size, options.max_new_tokens)
+        chat = new_chat()
         for message in _messages():
             try:
                 (pieces,) = write([chat.ask(_as_utf8(message))])

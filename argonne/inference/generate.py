@@ -36,7 +36,8 @@ def generate(
         raise UserError(f"max_new_tokens is {max_new_tokens}, but must be at least 0.")
     if not prompts or not all(prompts):
         raise UserError("a prompt is empty. Give at least one token, such as the tokenizer's begin or end token.")
-    rows, stopped = [list(prompt) for prompt in prompts], [False] * len(prompts)
+    rows = [list(prompt) for prompt in prompts]
+    stopped = [False] * len(prompts)
     cache = KVCache(0)
     for remaining in range(max_new_tokens, 0, -1):
         if cache.length == cache.capacity or not use_cache:
@@ -52,7 +53,9 @@ def generate(
         yield [None if done else id_ for done, id_ in zip(stopped, new_ids, strict=True)]
         for row, id_ in zip(rows, new_ids, strict=True):
             row.append(id_)
-        ids, positions = chosen[:, None].to(device), None if positions is None else positions[:, -1:] + 1
+        ids = chosen[:, None].to(device)
+        if positions is not None:
+            positions = positions[:, -1:] + 1
 
 
 def _pad_left(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:

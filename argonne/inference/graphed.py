@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from argonne.console import warn
 from argonne.errors import first_line
 from argonne.inference.generate import Forward
-from argonne.kernels import cuda_graph, is_stock
+from argonne.kernels import cuda_graph
 from argonne.model import fast, gpt
 from argonne.model.gpt import GPT, KVCache
 from argonne.model.masks import dense_mask
+from argonne.model.parts import is_stock
 
 _MIN_TOKENS_TO_CAPTURE = 8  # still to generate; a capture takes about as long as three tokens
 
@@ -28,22 +29,23 @@ class _StaticCache(KVCache):
     """A view of a filled cache with fixed shapes: it writes at an index on the device, and returns its whole length."""
 
     def __init__(self, cache: KVCache, index: Tensor) -> None:
-        super().__init__(cache.capacity)
-        self._layers, self.states, self._index = cache._layers, cache.states, index
+        vars(self).update(vars(cache), length=0)
+        self._index = index
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self._layers[layer]
-        return keys.index_copy_(2, self._index, key), values.index_copy_(2, self._index, value)
+        return self.keys[layer].index_copy_(2, self._index, key), self.values[layer].index_copy_(2, self._index, value)
 
 
 class _DecodeStep:
     """The model's forward pass for one new token of each sequence, captured for one cache."""
 
     def __init__(self, model: GPT, ids: Tensor, positions: Tensor, cache: KVCache) -> None:
-        self.cache, self._ids, self._positions = cache, ids.clone(), positions.clone()
+        self.cache = cache
+        self._ids = ids.clone()
+        self._positions = positions.clone()
         self._index = torch.full((1,), cache.length, device=ids.device)
-
-        static, static_cache = copy.copy(model), _StaticCache(cache, self._index)
+        static = copy.copy(model)
+        static_cache = _StaticCache(cache, self._index)
 
         def static_mask(positions: Tensor, packed: bool, _: KVCache, window: int | None) -> Tensor:
             return dense_mask(gpt.is_visible, self._index, cache.capacity, positions, window)

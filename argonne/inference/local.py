@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -33,22 +33,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def local_forward(model: GPT, *, emulated: bool = False) -> Forward:
     """The `forward` for one call to `generate`. `emulated` says that the CPU has no instructions for the dtype."""
-    devices = {parameter.device for parameter in model.parameters()}
-    kind = devices.pop().type if len(devices) == 1 and not model.training else None
+    device, *others = {parameter.device for parameter in model.parameters()}
+    takes_kernels = not (others or model.training or torch.is_autocast_enabled(device.type))
     plain_head = ends_in_matmul(model.head)
-    if kind == "cpu" and not torch.is_autocast_enabled("cpu"):
+    if takes_kernels and device.type == "cpu":
         model = with_decode_kernels(model, emulated)
 
     def eager(ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
         x, _ = model.hidden_states(ids, None, positions, cache)
         return last_logits(model.head, x, plain_head)
 
-    graphed = kind == "cuda" and not torch.is_autocast_enabled("cuda") and can_capture(model)
-    next_logits = graphed_forward(model, eager) if graphed else eager
+    next_logits: Forward = eager
+    if takes_kernels and device.type == "cuda" and can_capture(model):
+        next_logits = graphed_forward(model, eager)
 
     @torch.inference_mode()
     def forward(ids: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
-        with torch.cuda.device(ids.device) if graphed else nullcontext():  # a graph is captured on the current device
+        with torch.cuda.device_of(ids):  # a graph is captured on the current device
             logits = next_logits(ids, positions, cache)
         if not math.isfinite(logits.max()):
             fix = "Try bf16 or fp32, which overflow later." if logits.dtype == torch.float16 else "It has diverged."
@@ -61,15 +62,13 @@ def local_forward(model: GPT, *, emulated: bool = False) -> Forward:
 @torch.no_grad()
 def score(model: GPT, tokenizer: Tokenizer, batches: Iterable[Batch]) -> Score:
     """The loss over every labelled token, computed without the full logits."""
-    total, device = Score(), next(model.parameters()).device
+    total = Score()
     with evaluating(model):
         for batch in batches:
             _, columns = (batch.targets != IGNORE).nonzero()
             time = columns.max(initial=0) + 1  # a short text fills little of a long context
-            ids, targets = (torch.tensor(array[:, :time], device=device) for array in (batch.inputs, batch.targets))
-            positions = None if batch.positions is None else torch.tensor(batch.positions[:, :time])
-            x, _ = model.hidden_states(ids, targets, positions)
-            loss = head_loss(model.head, x, targets, skip_unlabelled=ids.is_cpu)
+            x, targets = _run_blocks(model, batch, time)
+            loss = head_loss(model.head, x, targets, skip_unlabelled=targets.is_cpu)
             total += Score.of(loss.item(), batch, tokenizer)
     return total
 
@@ -77,8 +76,15 @@ def score(model: GPT, tokenizer: Tokenizer, batches: Iterable[Batch]) -> Score:
 @torch.no_grad()
 def token_logprobs(model: GPT, batch: Batch) -> np.ndarray:
     """[batch, time, 2]: each target's log-probability, and 1 if it is the argmax. Both are 0 where it is ignored."""
-    device = next(model.parameters()).device
-    ids, targets = (torch.tensor(array, device=device) for array in (batch.inputs, batch.targets))
     with evaluating(model):
-        x, _ = model.hidden_states(ids, targets)
+        x, targets = _run_blocks(model, batch)
         return head_logprobs(model.head, x, targets, model.config.vocab_size).cpu().numpy()
+
+
+def _run_blocks(model: GPT, batch: Batch, time: int | None = None) -> tuple[Tensor, Tensor]:
+    """The last block's output and the targets, for the first `time` positions."""
+    device = next(model.parameters()).device
+    ids, targets = (torch.tensor(array[:, :time], device=device) for array in (batch.inputs, batch.targets))
+    positions = None if batch.positions is None else torch.tensor(batch.positions[:, :time])
+    x, _ = model.hidden_states(ids, targets, positions)
+    return x, targets

@@ -39,20 +39,25 @@ class EncodedTask:
     """A task as token ids. Run the model on `batches`, and give what it returns to `metrics`."""
 
     def __init__(self, task: Task, tokenizer: Tokenizer, block_size: int) -> None:
-        self.name, self._examples = task.name, task.examples
+        self.name = task.name
+        self._examples = task.examples
         self._windows_of: dict[tuple[str, str], list[_Window]] = {}
-        encode_context, too_long = lru_cache(1)(tokenizer.encode_prompt), set()
-        for context, continuation in (choice for example in task.examples for choice in example.choices):
-            # The two are encoded together, and a space at the context's end counts as the continuation's.
-            known, whole = encode_context(context.rstrip()), context + continuation
-            ids = tokenizer.encode_prompt(whole) if context.strip() else known + tokenizer.encode(whole)
-            self._windows_of[context, continuation] = list(_windows(ids, max(len(ids) - len(known), 1), block_size))
-            if len(ids) > block_size + 1:
-                too_long.add((context, continuation))
-        if cut := sum(not too_long.isdisjoint(example.choices) for example in task.examples):
+        encode_context = lru_cache(1)(tokenizer.encode_prompt)
+        too_long = set()
+        for index, example in enumerate(task.examples):
+            for context, continuation in example.choices:
+                # The two are encoded together, and a space at the context's end counts as the continuation's.
+                known = encode_context(context.rstrip())
+                whole = context + continuation
+                ids = tokenizer.encode_prompt(whole) if context.strip() else known + tokenizer.encode(whole)
+                scored = max(len(ids) - len(known), 1)
+                self._windows_of[context, continuation] = list(_windows(ids, scored, block_size))
+                if len(ids) > block_size + 1:
+                    too_long.add(index)
+        if too_long:
             warn(
-                f"{task.name}: {cut:,} of {len(task.examples):,} examples are longer than the context of {block_size} "
-                "tokens, so the model doesn't see their start."
+                f"{task.name}: {len(too_long):,} of {len(task.examples):,} examples are longer than the context of "
+                f"{block_size} tokens, so the model doesn't see their start."
             )
         distinct = dict.fromkeys(window for windows in self._windows_of.values() for window in windows)
         self._windows = sorted(distinct, key=lambda window: -len(window.packed))
@@ -64,7 +69,8 @@ class EncodedTask:
             time = len(self._windows[start].ids) - 1
             fitting = self._windows[start : start + max(tokens // time, 1)]
             windows = [window for window in fitting if len(window.ids) > time * (1 - _MAX_PADDING)]
-            inputs, targets = np.zeros((len(windows), time), np.int64), np.full((len(windows), time), IGNORE)
+            inputs = np.zeros((len(windows), time), np.int64)
+            targets = np.full_like(inputs, IGNORE)
             for row, window in enumerate(windows):
                 end = len(window.ids) - 1
                 inputs[row, :end] = window.ids[:-1]
@@ -94,9 +100,11 @@ class EncodedTask:
 
 def _windows(ids: list[int], scored: int, block_size: int) -> Iterator[_Window]:
     """One window, truncated on the left. A continuation longer than the context takes several that overlap."""
-    step, first = scored if scored <= block_size else -(-block_size // 2), max(len(ids) - scored, 1)
+    step = scored if scored <= block_size else (block_size + 1) // 2
+    first = max(len(ids) - scored, 1)
     for end in range(len(ids), first, -step):
-        yield _Window(array("i", ids[max(end - block_size - 1, 0) : end]).tobytes(), min(step, end - first))
+        start = max(end - block_size - 1, 0)
+        yield _Window(array("i", ids[start:end]).tobytes(), min(step, end - first))
 
 
 def _judge(example: Example, logprobs: list[float], greedy: bool) -> Result:

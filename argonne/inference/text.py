@@ -1,7 +1,8 @@
 """Turning ids into text as they arrive. Importing this does not import torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import tee
+from itertools import takewhile, tee
+from operator import itemgetter
 
 from argonne.data.tokenizer import Tokenizer
 
@@ -13,14 +14,16 @@ def stream_text(tokenizer: Tokenizer, ids: Iterable[int], prompt: Sequence[int] 
 
     Each piece is decoded after the one before it, since some tokenizers drop the space that opens a text.
     """
-    before, waiting = list(prompt), []
+    before = list(prompt)
+    waiting = []
     shown = len(tokenizer.decode(before))
     for id_ in ids:
         waiting.append(id_)
         piece = tokenizer.decode(before + waiting)[shown:]
         if piece and not piece.endswith(_UNFINISHED):
             yield piece
-            before, waiting = waiting, []
+            before = waiting
+            waiting = []
             shown = len(tokenizer.decode(before))
     if piece := tokenizer.decode(before + waiting)[shown:]:
         yield piece
@@ -31,10 +34,14 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
     held = ""
     for piece in pieces:
         held += piece
-        if found := [(start + len(stop), start) for stop in stops if (start := held.find(stop)) >= 0]:
-            held = held[: min(found)[1]]
+        found = [(held.find(stop) + len(stop), held.find(stop)) for stop in stops if stop in held]
+        if found:
+            _, start = min(found)
+            held = held[:start]
             break
-        safe = next((at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops)), len(held))
+        safe = 0
+        while safe < len(held) and not any(stop.startswith(held[safe:]) for stop in stops):
+            safe += 1
         if safe:
             yield held[:safe]
         held = held[safe:]
@@ -44,11 +51,5 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
 
 def split_rows(steps: Iterable[list[int | None]], rows: int) -> list[Iterator[int]]:
     """Each row's ids from `generate`'s steps. Reading one row draws steps as needed, and keeps them for the others."""
-    return [_until_stopped(copy, row) for row, copy in enumerate(tee(steps, rows))]
-
-
-def _until_stopped(steps: Iterable[list[int | None]], row: int) -> Iterator[int]:
-    for step in steps:
-        if (id_ := step[row]) is None:
-            return
-        yield id_
+    columns = (map(itemgetter(row), copy) for row, copy in enumerate(tee(steps, rows)))
+    return [takewhile(lambda id_: id_ is not None, ids) for ids in columns]

@@ -3,28 +3,18 @@
 They are applied from outside, and only to modules that are unmodified.
 """
 
-from operator import attrgetter
+from collections.abc import Callable
+from typing import Any
 
-from torch import nn
-from torch.nn.modules import module as torch_module
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OWN_HOOKS, _GLOBAL_HOOKS = attrgetter(*_HOOKS), attrgetter(*(f"_global{hooks}" for hooks in _HOOKS))
+import torch
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether a hook, of its own or a global one, would fire when the module runs or its parameters get gradients."""
-    if any(_OWN_HOOKS(module)) or any(_GLOBAL_HOOKS(torch_module)):
-        return True
-    parameters = (parameter for parameter in module._parameters.values() if parameter is not None)
-    return any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters)
+def define_op(function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Make a function `torch.ops.argonne.NAME`, which torch.compile runs whole. `fake` gives its result's shapes.
 
-
-def is_stock(module: nn.Module, *classes: type) -> bool:
-    """Whether the module is exactly one of `classes`: not a subclass, not hooked, and with its class's `forward`."""
-    return type(module) in classes and "forward" not in vars(module) and not is_hooked(module)
-
-
-def is_ours(module: nn.Module) -> bool:
-    """Whether the module's class is defined under argonne/model/, or is a plain container."""
-    return type(module) is nn.ModuleList or type(module).__module__.startswith("argonne.model.")
+    `torch.library.custom_op` would import the compiler into every eager run.
+    """
+    name = f"argonne::{function.__name__}"
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(name, "default", function)
+    torch.library.register_fake(name, fake)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from argonne.kernels import define_op
 from argonne.model.config import CPU_BLOCK, uses_blockwise_attention
 from argonne.model.masks import MASK_BLOCK, MaskFunction, mask_rows
 
@@ -22,9 +23,11 @@ def gpu_attention(
     **options: Any,
 ) -> Tensor:
     """Pads the heads to a size that the fused kernels take, and gives a `block_mask` to FlexAttention."""
-    head_dim, flex = q.shape[-1], attn_mask is not None and not isinstance(attn_mask, Tensor)
+    head_dim = q.shape[-1]
+    flex = attn_mask is not None and not isinstance(attn_mask, Tensor)
     options.setdefault("scale", head_dim**-0.5)
-    if padding := max(-head_dim % 8, 16 - head_dim if flex else 0):
+    padding = 16 - head_dim if flex and head_dim < 16 else -head_dim % 8
+    if padding:
         q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     if flex:
         y = _flex_attention()(q, k, v, block_mask=attn_mask, **options)
@@ -81,18 +84,23 @@ def cpu_attention(
 ) -> Tensor:
     """Skips the masked scores, which torch's CPU kernel computes. The mask may be a list of `document_lengths`."""
     if isinstance(attn_mask, list):
-        documents = zip(
-            *(x.transpose(1, 2).flatten(0, 1)[None].split(attn_mask, dim=1) for x in (q, k, v)), strict=True
-        )
-        outputs = [
-            F.scaled_dot_product_attention(query, key, value, None, dropout_p, True, **options)
-            for query, key, value in ([x.transpose(1, 2) for x in document] for document in documents)
-        ]
-        return torch.cat([y.transpose(1, 2) for y in outputs], dim=1).view(q.transpose(1, 2).shape).transpose(1, 2)
+        # Each document is a call of its own. As [1, its length, heads, head_dim], it is a view of its batch.
+        documents = (_swap(x).flatten(0, 1)[None].split(attn_mask, dim=1) for x in (q, k, v))
+        outputs = []
+        for document in zip(*documents, strict=True):
+            query, key, value = map(_swap, document)
+            outputs.append(_swap(F.scaled_dot_product_attention(query, key, value, None, dropout_p, True, **options)))
+        return _swap(torch.cat(outputs, dim=1).view_as(_swap(q)))
     plain = is_causal and not dropout_p and "scale" not in options and q.dtype != torch.float16
     if plain and q.requires_grad and uses_blockwise_attention(q.shape[2], q.dtype == torch.bfloat16):
-        return torch.ops.argonne.blockwise_attention(*(x.transpose(1, 2) for x in (q, k, v)))[0].transpose(1, 2)
+        y, *_ = torch.ops.argonne.blockwise_attention(_swap(q), _swap(k), _swap(v))
+        return _swap(y)
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
+
+
+def _swap(x: Tensor) -> Tensor:
+    """From [batch, heads, time, head_dim] to [batch, time, heads, head_dim], or back."""
+    return x.transpose(1, 2)
 
 
 def document_lengths(mask: Tensor, positions: Tensor) -> Any:
@@ -103,7 +111,7 @@ def document_lengths(mask: Tensor, positions: Tensor) -> Any:
     document = starts.cumsum(dim=1)
     if not torch.equal(mask[:, 0], (document[:, :, None] == document[:, None, :]).tril()):
         return mask
-    return starts.flatten().nonzero()[:, 0].diff(append=torch.tensor([starts.numel()])).tolist()
+    return starts.flatten().cumsum(dim=0).bincount()[1:].tolist()
 
 
 # Blockwise causal attention, on [batch, time, heads, head_dim]: a block of queries reads only the keys up to its end.
@@ -124,24 +132,29 @@ def _by_token(x: Tensor, batch: int, time: int) -> Tensor:
     return x.view(batch, len(x) // batch, time, -1, x.shape[-1]).transpose(1, 2)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """Returns the output, followed by each block's attention weights for the backward pass."""
-    (batch, time, heads, head_dim), kv_heads = q.shape, k.shape[2]
-    group, results = heads // kv_heads, [q.new_empty(q.shape)]
+    batch, time, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
+    group = heads // kv_heads
+    y = q.new_empty(q.shape)
     q, k, v = (_by_head(x, kv_heads) for x in (q, k, v))
     future = q.new_full((CPU_BLOCK, CPU_BLOCK), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
+    weights = []
     for start, end in _blocks(time):
         scores = (q[:, start * group : end * group] * head_dim**-0.5) @ k[:, :end].mT
         scores[:, :, start:] += future[: scores.shape[1], : end - start]
-        results.append(torch.softmax(scores, dim=-1, out=scores))
-        output = results[0][:, start:end].unflatten(2, (kv_heads, group))
-        output.copy_(_by_token(scores @ v[:, :end], batch, end - start))
-    return results
+        weights.append(torch.softmax(scores, dim=-1, out=scores))
+        y[:, start:end].unflatten(2, (kv_heads, group)).copy_(_by_token(scores @ v[:, :end], batch, end - start))
+    return [y, *weights]
 
 
-def _backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> list[Tensor]:
-    (batch, time, heads, head_dim), kv_heads = q.shape, k.shape[2]
-    group, scale, (dq, dk, dv) = heads // kv_heads, head_dim**-0.5, (x.new_zeros(x.shape) for x in (q, k, v))
+def blockwise_attention_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> list[Tensor]:
+    batch, time, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
+    group = heads // kv_heads
+    scale = head_dim**-0.5
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     dy, q, k, v = (_by_head(x, kv_heads) for x in (dy, q, k, v))
     for (start, end), weights in zip(_blocks(time), saved, strict=True):
         rows = slice(start * group, end * group)
@@ -155,16 +168,6 @@ def _backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) 
     return [dq, dk, dv]
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    (batch, time, heads, _), kv_heads = q.shape, k.shape[2]
-    weights = [q.new_empty(batch * kv_heads, (end - start) * heads // kv_heads, end) for start, end in _blocks(time)]
-    return [q.new_empty(q.shape), *weights]
-
-
-def _fake_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v)]
-
-
 def _save_for_backward(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*inputs, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
@@ -176,17 +179,7 @@ def _autograd_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor, ...]:
     return tuple(torch.ops.argonne.blockwise_attention_backward(gradients[0], q, k, v, saved))
 
 
-# Custom ops, so that torch.compile leaves them whole. `custom_op` would import the compiler into every eager run.
-for name, schema, function, fake in (
-    ("blockwise_attention", "Tensor q, Tensor k, Tensor v", _forward, _fake_forward),
-    (
-        "blockwise_attention_backward",
-        "Tensor dy, Tensor q, Tensor k, Tensor v, Tensor[] saved",
-        _backward,
-        _fake_backward,
-    ),
-):
-    torch.library.define(f"argonne::{name}", f"({schema}) -> Tensor[]")
-    torch.library.impl(f"argonne::{name}", "cpu", function)
-    torch.library.register_fake(f"argonne::{name}", fake)
+# Neither reads a tensor's values on the host, so each gives its own shapes when it is run on fake tensors.
+define_op(blockwise_attention, fake=blockwise_attention)
+define_op(blockwise_attention_backward, fake=blockwise_attention_backward)
 torch.library.register_autograd("argonne::blockwise_attention", _autograd_backward, setup_context=_save_for_backward)

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from argonne.batch import IGNORE
-from argonne.kernels import is_stock
 from argonne.kernels.fused_linear import FusedLinear
 from argonne.model.config import chunk_rows
-from argonne.model.edit import same_code
 from argonne.model.gpt import Head, LayerInputs
 from argonne.model.losses import add_loss, own_loss, record
+from argonne.model.parts import is_stock, same_code
 from argonne.model.token_rows import LinearWithRows
 
 Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
@@ -48,98 +47,82 @@ def softmax_with_gradient(
     return (-chosen * is_here).flatten(), (log_z * is_here).flatten(), dlogits
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
-    """Computes each chunk's gradients in the forward pass, while its logits are at hand."""
+class _WithGradients(torch.autograd.Function):
+    """Joins a loss to the graph, with gradients for its inputs that have been computed already."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        changes: Tensor | None,  # [tokens, len(ids)], added to the logits of `ids`
-        ids: Tensor,
-        padded: Tensor,
-        targets: Tensor,
-        token_weights: Tensor,
-        softmax: Softmax,
-        z_loss: float,
-        rows: int,
-    ) -> Tensor:
-        vocab, total = len(weight), x.new_zeros((), dtype=torch.float32)
-        dx, dweight = torch.empty_like(x) if x.requires_grad else None, None
-        dchanges = None if changes is None else torch.empty_like(changes)
-        for start in range(0, len(x), rows):
-            chunk = slice(start, start + rows)
-            logits = x[chunk].to(padded.dtype) @ padded.T
-            logits[:, vocab:] = -torch.inf
-            if changes is not None:
-                logits.index_add_(1, ids, changes[chunk].to(logits.dtype))
-            losses, log_z, dlogits = softmax(logits, targets[chunk], z_loss)
-            total += losses @ token_weights[chunk]
-            if z_loss:
-                record("z_loss", z_loss * log_z.square() @ token_weights[chunk])
-            if dx is not None:
-                dx[chunk] = (dlogits @ padded) * token_weights[chunk, None]
-            if dchanges is not None:
-                dchanges[chunk] = dlogits[:, ids] * token_weights[chunk, None]
-            if weight.requires_grad:
-                wgrad = (dlogits.T @ (x[chunk] * token_weights[chunk, None]).to(padded.dtype))[:vocab]
-                dweight = wgrad.float() if dweight is None else dweight.add_(wgrad)
-            del logits, dlogits  # before the next chunk's are allocated
-        ctx.save_for_backward(dx, dweight, dchanges)
-        return total
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * dloss for saved in ctx.saved_tensors), *[None] * 7
+        return None, None, *(None if saved is None else saved * dloss for saved in ctx.saved_tensors)
 
 
-def linear_cross_entropy(
+def fused_head_loss(
+    output: Any,
     x: Tensor,
-    weight: Tensor,
-    padded: Tensor,
     targets: Tensor,
     scale: Tensor | float = 1.0,
     softmax: Softmax = softmax_with_gradient,
     skip_unlabelled: bool = False,
     z_loss: float = 0.0,
-    logit_changes: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
     rows: int | None = None,
 ) -> Tensor:
-    """`scale` times the cross-entropy of `x @ weight.T`, summed over the labelled tokens.
+    """`scale` times the cross-entropy of `output(x)`, summed over the labelled tokens.
 
-    The matmuls use `padded`, which is `weight` in the compute dtype, perhaps with more rows. `skip_unlabelled` saves
-    the work on the other tokens, at the cost of a host sync. `logit_changes` is that of a `LinearWithRows`.
-    A `z_loss` is in the gradient, and is recorded apart. `rows` is the tokens in a chunk.
+    Each chunk of `rows` tokens gets its gradients now, while its logits are at hand. `skip_unlabelled` saves the work
+    on the other tokens, at the cost of a host sync. A `z_loss` is in the gradient, and is recorded apart.
     """
-    x, targets = x.flatten(0, -2), targets.flatten()
+    x = x.flatten(0, -2)
+    targets = targets.flatten()
     labelled = targets != IGNORE
     if skip_unlabelled and labelled.any() and not labelled.all():
-        x, targets, labelled = x[labelled], targets[labelled], labelled[labelled]
-    if not torch.is_grad_enabled():
-        x, weight = x.detach(), weight.detach()
-    ids, changes = logit_changes(x) if logit_changes else (None, None)
-    rows = rows or chunk_rows(len(weight), x.is_cuda)
-    with torch.autocast(x.device.type, enabled=False):
-        return _LinearCrossEntropy.apply(
-            x, weight, changes, ids, padded.detach(), targets.clamp(min=0), labelled * scale, softmax, z_loss, rows
-        )
+        x = x[labelled]
+        targets = targets[labelled]
+    token_weights = (targets != IGNORE) * scale
+    ids, changes = output.logit_changes(x) if isinstance(output, LinearWithRows) else (None, None)
 
-
-def fused_head_loss(output: Any, x: Tensor, targets: Tensor, **options: Any) -> Tensor:
-    """`linear_cross_entropy` for the head's `output` layer."""
-    padded = output.padded_weight if isinstance(output, FusedLinear) else output.weight
-    if isinstance(output, LinearWithRows):
-        options["logit_changes"] = output.logit_changes
-    return linear_cross_entropy(x, output.weight, padded, targets, **options)
+    weight = output.weight
+    padded = getattr(output, "padded_weight", weight)  # a FusedLinear's: in the compute dtype, perhaps with more rows
+    vocab = len(weight)
+    rows = rows or chunk_rows(vocab, x.is_cuda)
+    total = x.new_zeros((), dtype=torch.float32)
+    needs_dweight = torch.is_grad_enabled() and weight.requires_grad
+    dx = torch.empty_like(x) if torch.is_grad_enabled() and x.requires_grad else None
+    dchanges = None if changes is None else torch.empty_like(changes)
+    dweight = None
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        for start in range(0, len(x), rows):
+            chunk = slice(start, start + rows)
+            shares = token_weights[chunk]
+            logits = x[chunk].to(padded.dtype) @ padded.T
+            logits[:, vocab:] = -torch.inf
+            if changes is not None:
+                logits.index_add_(1, ids, changes[chunk].to(logits.dtype))
+            losses, log_z, dlogits = softmax(logits, targets[chunk].clamp(min=0), z_loss)
+            total += losses @ shares
+            if z_loss:
+                record("z_loss", z_loss * log_z.square() @ shares)
+            if dx is not None:
+                dx[chunk] = (dlogits @ padded) * shares[:, None]
+            if dchanges is not None:
+                dchanges[chunk] = dlogits[:, ids] * shares[:, None]
+            if needs_dweight:
+                wgrad = (dlogits.T @ (x[chunk] * shares[:, None]).to(padded.dtype))[:vocab]
+                dweight = wgrad.float() if dweight is None else dweight.add_(wgrad)
+            del logits, dlogits  # before the next chunk's are allocated
+    return _WithGradients.apply(total, [dx, dweight, dchanges], x, weight, changes)
 
 
 def head_loss(head: Any, x: Tensor, targets: Tensor, scale: Tensor | float = 1.0, **options: Any) -> Tensor:
     """`scale` times the summed cross-entropy of `head(x)`. A head that the user has changed makes its full logits."""
     if can_fuse(head):
-        return fused_head_loss(head.output, head.features(x), targets, scale=scale, **options)
+        return fused_head_loss(head.output, head.features(x), targets, scale, **options)
     logits = head(x).float()
-    logits = _add_z_loss(logits, logits, options["z_loss"]) if options.get("z_loss") else logits
+    if options.get("z_loss"):
+        logits = _add_z_loss(logits, logits, options["z_loss"])
     targets = targets.flatten().to(logits.device)
     return scale * F.cross_entropy(logits.flatten(0, -2), targets, ignore_index=IGNORE, reduction="sum")
 
@@ -148,7 +131,8 @@ def own_head_loss(head: Any, x: Tensor, inputs: LayerInputs, scale: Tensor | flo
     """`scale` times the sum of the head's own `loss`."""
     assert inputs.targets is not None
     losses = own_loss(head, x, inputs, inputs.targets != IGNORE)
-    losses = _add_z_loss(losses, head(x).float(), z_loss) if z_loss else losses
+    if z_loss:
+        losses = _add_z_loss(losses, head(x).float(), z_loss)
     return scale * losses.sum()
 
 
@@ -168,12 +152,13 @@ def linear_logprobs(output: nn.Module, x: Tensor, targets: Tensor, vocab: int) -
 
     `output` makes the logits of the labelled tokens alone, a chunk at a time.
     """
-    labelled, rows = targets != IGNORE, chunk_rows(vocab, x.is_cuda)
+    labelled = targets != IGNORE
+    rows = chunk_rows(vocab, x.is_cuda)
     results = []
     for hidden, ids in zip(x[labelled.to(x.device)].split(rows), targets[labelled].split(rows), strict=True):
         logits = output(hidden).float()
         ids = ids.to(logits.device)
-        logprobs = logits.gather(1, ids[:, None])[:, 0] - logits.logsumexp(dim=1)
+        logprobs = -F.cross_entropy(logits, ids, reduction="none")
         results.append(torch.stack([logprobs, logits.argmax(dim=1) == ids], dim=1).to(targets.device))
     return targets.new_zeros(*targets.shape, 2, dtype=torch.float32).index_put_((labelled,), torch.cat(results))
 

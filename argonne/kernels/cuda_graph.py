@@ -20,7 +20,8 @@ def capture(after: Any = None) -> Iterator[Any]:
     that it frees to any later capture. So a tensor in a pool survives only the replays of those graphs that were
     captured while it was alive.
     """
-    graph, pool = torch.cuda.CUDAGraph(), None if after is None else after.pool()
+    graph = torch.cuda.CUDAGraph()
+    pool = None if after is None else after.pool()
     # On the warm-up's stream cuBLAS has a workspace already. A new one might take the block of a freed activation.
     side = _side_stream(torch.cuda.current_device())
     # A failed capture leaves its own stream current, so the outer context restores ours.

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from argonne.kernels import is_ours, is_stock
+from argonne.model.gpt import Attention, RMSNorm
+from argonne.model.parts import is_ours, is_stock
 
 M = TypeVar("M", bound=nn.Module)
 Kernel = Callable[[Tensor], Tensor]
@@ -49,15 +50,11 @@ def with_decode_kernels(module: M, emulated: bool) -> M:
         elif kernel := _kernel(child, emulated):
             inlined = vars(clone)[name] = _Inlined(kernel)
             vars(inlined).update(vars(child), module=child)
-    if _primitive(clone, "attend") is F.scaled_dot_product_attention:
+    if isinstance(module, Attention) and module.attend is F.scaled_dot_product_attention:
         vars(clone)["attend"] = _attend
-    if _primitive(clone, "rms_norm") is F.rms_norm:
+    if isinstance(module, RMSNorm) and module.rms_norm is F.rms_norm:
         vars(clone)["rms_norm"] = _rms_norm
     return clone
-
-
-def _primitive(module: nn.Module, name: str) -> object:
-    return vars(module).get(name) or getattr(type(module), name, None)
 
 
 def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
@@ -69,7 +66,9 @@ def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
 
 
 def _linear(layer: Any, emulated: bool) -> Kernel:
-    weight, bias, (rows, width) = layer.weight, layer.bias, layer.weight.shape
+    weight = layer.weight
+    bias = layer.bias
+    rows, width = weight.shape
 
     def upcast(x: Tensor) -> Tensor:
         """An emulated 16-bit matmul accumulates in fp32 too, but far more slowly."""
@@ -83,7 +82,8 @@ def _linear(layer: Any, emulated: bool) -> Kernel:
     # Neighbouring rows are short, and starve the prefetcher; rows that lie a quarter of the matrix apart make four long
     # streams. A batched matmul also uses every thread, which `mv` does not on AMD.
     groups = weight.detach().unflatten(0, (_STREAMS, -1)).permute(1, 2, 0)  # [rows / 4, width, 4], a view
-    expanded, result = (len(groups), 1, width), weight.new_empty(len(groups), 1, _STREAMS)
+    expanded = (len(groups), 1, width)
+    result = weight.new_empty(len(groups), 1, _STREAMS)
     in_order = result.permute(2, 1, 0)
 
     def matvec(x: Tensor) -> Tensor:

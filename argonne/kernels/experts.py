@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from argonne.kernels import define_op
 from argonne.kernels.fused_linear import FusedLinear, accumulate_wgrad, run_or_defer
-from argonne.model.edit import same_code
 from argonne.model.experts import GroupedLinear, MoE
+from argonne.model.parts import same_code
 
 
 def _accumulate_wgrads(grad: Tensor, dy: Tensor, x: Tensor, ends: Tensor) -> None:
@@ -26,9 +27,7 @@ def grouped_backward(dy: Tensor, x: Tensor, ends: Tensor, weight: Tensor, grad: 
     return F.grouped_mm(dy, weight, offs=ends)
 
 
-torch.library.define("argonne::grouped_backward", torch.library.infer_schema(grouped_backward, mutates_args=()))
-torch.library.impl("argonne::grouped_backward", "default", grouped_backward)
-torch.library.register_fake("argonne::grouped_backward", lambda dy, x, *_: dy.new_empty(x.shape))
+define_op(grouped_backward, lambda dy, x, *_: dy.new_empty(x.shape))
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -44,10 +43,6 @@ class _GroupedLinear(torch.autograd.Function):
 
 class FusedGroupedLinear(GroupedLinear, FusedLinear):  # type: ignore[misc]
     """A `FusedLinear` for a stack of experts: it casts its weight once a step, and adds gradients in fp32."""
-
-    def prepare(self, dtype: torch.dtype, row_multiple: int = 1) -> None:
-        self.compute_weight = self.weight.data.to(dtype)
-        self.main_grad = None if self.weight.grad is None else self.weight.grad.data
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
         if self.main_grad is None or not torch.is_grad_enabled():

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from argonne.kernels import define_op
 from argonne.kernels.fused_linear import FusedLinear, run_or_defer
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
 ALIGNMENT = 16  # every dimension of an fp8 matmul must be a multiple of this
 
 
@@ -22,22 +24,17 @@ def to_fp8(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (x.float() * scale.reciprocal()).to(dtype), scale
 
 
-def _accumulate_wgrad(grad: Tensor, dy_t: Tensor, dy_scale: Tensor, x_t: Tensor, x_scale: Tensor) -> None:
-    grad.data.add_(torch._scaled_mm(dy_t, x_t.T, dy_scale, x_scale, out_dtype=torch.bfloat16))
+_scaled_mm = partial(torch._scaled_mm, out_dtype=torch.bfloat16)
 
 
 def fp8_backward(
     dy: Tensor, dy_t: Tensor, dy_scale: Tensor, x_t: Tensor, x_scale: Tensor, w_t: Tensor, w_scale: Tensor, grad: Tensor
 ) -> Tensor:
-    run_or_defer(partial(_accumulate_wgrad, grad, dy_t, dy_scale, x_t, x_scale))
-    return torch._scaled_mm(dy, w_t.T, dy_scale, w_scale, out_dtype=torch.bfloat16)
+    run_or_defer(lambda: grad.data.add_(_scaled_mm(dy_t, x_t.T, dy_scale, x_scale)))
+    return _scaled_mm(dy, w_t.T, dy_scale, w_scale)
 
 
-torch.library.define("argonne::fp8_backward", torch.library.infer_schema(fp8_backward, mutates_args=()))
-torch.library.impl("argonne::fp8_backward", "default", fp8_backward)
-torch.library.register_fake(
-    "argonne::fp8_backward", lambda dy, dy_t, dy_scale, x_t, *_: dy.new_empty(len(dy), len(x_t), dtype=torch.bfloat16)
-)
+define_op(fp8_backward, lambda dy, dy_t, dy_scale, x_t, *_: dy.new_empty(len(dy), len(x_t), dtype=torch.bfloat16))
 
 
 class _Fp8Matmul(torch.autograd.Function):
@@ -45,11 +42,12 @@ class _Fp8Matmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, w_t: Tensor, w_scale: Tensor, grad: Tensor) -> Tensor:
         x, x_scale = to_fp8(x, E4M3)
         ctx.save_for_backward(x, x_scale, w_t, w_scale, grad)
-        return torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=x.is_cuda)
+        return _scaled_mm(x, w.T, x_scale, w_scale, use_fast_accum=x.is_cuda)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, x_scale, *rest), (dy, dy_scale) = ctx.saved_tensors, to_fp8(dy, E5M2)
+        x, x_scale, *rest = ctx.saved_tensors
+        dy, dy_scale = to_fp8(dy, E5M2)
         dx = torch.ops.argonne.fp8_backward(dy, dy.T.contiguous(), dy_scale, x.T.contiguous(), x_scale, *rest)
         return dx, None, None, None, None
 
@@ -87,15 +85,15 @@ class _GatheredFp8Matmul(torch.autograd.Function):
         x, x_scale = to_fp8(x, E4M3)
         w, w_scale = to_fp8(weight, E4M3)
         ctx.save_for_backward(x, x_scale, weight)
-        return torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=x.is_cuda)
+        return _scaled_mm(x, w.T, x_scale, w_scale, use_fast_accum=x.is_cuda)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         x, x_scale, weight = ctx.saved_tensors
         dy, dy_scale = to_fp8(dy.contiguous(), E5M2)
         w_t, w_scale = to_fp8(weight.T.contiguous(), E4M3)
-        dx = torch._scaled_mm(dy, w_t.T, dy_scale, w_scale, out_dtype=torch.bfloat16)
-        dweight = torch._scaled_mm(dy.T.contiguous(), x.T.contiguous().T, dy_scale, x_scale, out_dtype=torch.bfloat16)
+        dx = _scaled_mm(dy, w_t.T, dy_scale, w_scale)
+        dweight = _scaled_mm(dy.T.contiguous(), x.T.contiguous().T, dy_scale, x_scale)
         return dx, dweight
 
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from argonne.kernels import define_op
+
 Task = Callable[[], object]
 
 _deferred: list[Task] | None = None  # not thread-local, since a GPU's backward pass runs in another thread
@@ -50,11 +52,8 @@ def linear_backward(dy: Tensor, x: Tensor, weight: Tensor, grad: Tensor) -> Tens
     return dy @ weight
 
 
-# A custom op, so that torch.compile keeps its side effect. Nothing in a graph reads `grad`, so the write is undeclared.
-# `torch.library.custom_op` would import the compiler into every eager run.
-torch.library.define("argonne::linear_backward", "(Tensor dy, Tensor x, Tensor weight, Tensor grad) -> Tensor")
-torch.library.impl("argonne::linear_backward", "default", linear_backward)
-torch.library.register_fake("argonne::linear_backward", lambda dy, x, weight, grad: dy.new_empty(x.shape))
+# An op, so that torch.compile keeps its side effect. Nothing in a graph reads `grad`, so the write is undeclared.
+define_op(linear_backward, lambda dy, x, *_: dy.new_empty(x.shape))
 
 
 class _Linear(torch.autograd.Function):
@@ -67,7 +66,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dx = torch.ops.argonne.linear_backward(dy, *ctx.saved_tensors)
-        return dx, None, dy.sum(dim=0) if ctx.bias_trains else None, None
+        dbias = dy.sum(dim=0) if ctx.bias_trains else None
+        return dx, None, dbias, None
 
 
 class FusedLinear(nn.Linear):
@@ -87,7 +87,8 @@ class FusedLinear(nn.Linear):
         self.main_grad = None if self.weight.grad is None else self.weight.grad.data
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, x = self.compute_weight, x.to(self.compute_weight.dtype)
+        weight = self.compute_weight
+        x = x.to(weight.dtype)
         bias = None if self.bias is None else self.bias.to(weight.dtype)
         if self.main_grad is None or not torch.is_grad_enabled():
             return F.linear(x, weight, bias)

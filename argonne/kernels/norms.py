@@ -29,13 +29,8 @@ class _CpuRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rstd = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-            .square_()
-            .div_(len(weight))
-            .add_(eps)
-            .rsqrt_()
-        )
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        rstd = torch.rsqrt(length.square() / len(weight) + eps)
         ctx.save_for_backward(x, weight, rstd)
         return (x * rstd).mul_(weight)
 
@@ -43,7 +38,8 @@ class _CpuRMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         """Use LayerNorm's fused backward with a mean of zero, and add back the mean gradient that it subtracts."""
-        (x, weight, rstd), dy = ctx.saved_tensors, dy.contiguous()
+        x, weight, rstd = ctx.saved_tensors
+        dy = dy.contiguous()
         x = x.float()
         dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
             dy, x, weight.shape, torch.zeros_like(rstd), rstd, weight, None, [True, ctx.needs_input_grad[1], False]

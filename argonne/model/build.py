@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from argonne.errors import UserError
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, named_tensors, parts_of, stock_name, tied_names, training_only_names
+from argonne.model.edit import Edit, apply_edit, seeded, stock_name, tied_names, training_only_names
 from argonne.model.fast import make_fast
 from argonne.model.gpt import GPT, Block, Embedding, Head
-from argonne.model.lora import LoRALinear, initial_adapter_value
+from argonne.model.lora import Adapter, LoRALinear, initial_adapter_value
+from argonne.model.parts import can_cut, named_tensors, parts_of
 from argonne.model.quantization import QuantizedLinear
 from argonne.model.token_rows import EmbeddingWithRows, LinearWithRows, TokenRows
 from argonne.model.tuning import ROWS, Tuning
@@ -38,9 +39,8 @@ def initial_value(config: ArgonneConfig, name: str, shape: torch.Size, seed: int
         return torch.full(shape, min(1.0, 192 / config.n_embd))
     if name.endswith(("norm.weight", ".key_smear.weight")):
         return torch.ones(shape)
-    if name.endswith(("bias", ".smear.weight")) or (
-        config.zero_init and name.endswith(("attention.output.weight", ".down.weight"))
-    ):
+    ends_a_sublayer = name.endswith(("attention.output.weight", ".down.weight"))
+    if name.endswith(("bias", ".smear.weight")) or (config.zero_init and ends_a_sublayer):
         return torch.zeros(shape)
     return torch.empty(shape).normal_(std=0.02, generator=generator)
 
@@ -49,7 +49,9 @@ class _SkipNormalInit(TorchFunctionMode):
     """On the meta device `nn.init.normal_` does nothing but import torch's compiler, which takes seconds."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return kwargs["tensor"] if func is nn.init.normal_ else func(*args, **kwargs or {})
+        if func is nn.init.normal_:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 @contextmanager
@@ -65,26 +67,33 @@ def apply_design(model: GPT) -> GPT:
     return model
 
 
+def stock_model(config: ArgonneConfig) -> GPT:
+    """The design with no edit and no adapter, on the meta device."""
+    with on_meta_device():
+        return apply_design(GPT(config))
+
+
 def init_added_tensors(model: GPT, seed: int) -> None:
     """Give a parameter or buffer that was added to gpt.py the value that its module's constructor gives it.
 
     The meta device forgets that value, so the block, embedding or head that holds it is built again on the CPU.
     """
-    config, stock = model.config, {HEAD, *model.config.parameter_shapes()}
-    constructors: dict[str, Callable[[], nn.Module]] = {"embedding": partial(Embedding, config)}
-    constructors |= {f"blocks.{layer}": partial(Block, config, layer) for layer in range(config.n_layer)}
-    constructors["head"] = partial(Head, config)
-    added = [name for name in named_tensors(model) if name not in stock]
-    if outside := [name for name in added if not name.startswith(("embedding.", "blocks.", "head."))]:
-        raise UserError(f"no pipeline stage would hold {outside[0]}. Move it into the embedding, a block or the head.")
+    config = model.config
+    added = named_tensors(model).keys() - {HEAD, *config.parameter_shapes()}
+    constructors: dict[str, Any] = {"embedding": Embedding, "head": Head}
+    for layer in range(config.n_layer):
+        constructors[f"blocks.{layer}"] = partial(Block, layer=layer)
     for prefix, constructor in constructors.items():
-        if names := [name for name in added if name.startswith(f"{prefix}.")]:
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                torch.default_generator.manual_seed(seed_for(seed, prefix))
-                values = named_tensors(constructor(), prefix)
+        names = {name for name in added if name.startswith(f"{prefix}.")}
+        if names:
+            with seeded(seed_for(seed, prefix)), torch.device("cpu"):
+                values = named_tensors(constructor(config), prefix)
             for name in names:
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, values[name])
+            added -= names
+    if added:
+        raise UserError(f"no pipeline stage would hold {min(added)}. Move it into the embedding, a block or the head.")
 
 
 def edited_parts(model: GPT, ignored_hook: object = None) -> set[int]:
@@ -93,26 +102,26 @@ def edited_parts(model: GPT, ignored_hook: object = None) -> set[int]:
     def describe(module: nn.Module) -> object:
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         attributes = {name: repr(value) for name, value in vars(module).items() if not name.startswith("_")}
-        return type(module), [hook for hook in hooks if hook is not ignored_hook], attributes | {"training": None}
+        del attributes["training"]
+        return type(module), attributes, any(hook is not ignored_hook for hook in hooks)
 
-    def describe_parts(whole: GPT) -> list[object]:
-        parts = [[] if part is None else list(map(describe, part.modules())) for _, part in parts_of(whole)]
-        blocks = [describe(block) for block in whole.blocks for _ in range(2)]
-        return list(zip(parts, [None, *blocks, None], strict=True))
+    def describe_parts(whole: GPT) -> Iterator[object]:
+        for _, part in parts_of(whole, can_cut):
+            yield None if part is None else list(map(describe, part.modules()))
 
-    with on_meta_device():
-        stock = describe_parts(apply_design(GPT(model.config)))
-    pairs = zip_longest(describe_parts(model), stock)
+    pairs = zip_longest(describe_parts(model), describe_parts(stock_model(model.config)))
     return {index for index, (found, expected) in enumerate(pairs) if found != expected}
 
 
 def stored_tensors(model: GPT) -> dict[str, Tensor]:
     """The parameters and persistent buffers, each once. A tied head goes by the embedding's name, on any stage."""
-    tied, tensors = tied_names(model), model.state_dict(keep_vars=True)
+    tied = tied_names(model)
+    tensors = model.state_dict(keep_vars=True)
     first_names: dict[Tensor, str] = {}
     for name, tensor in tensors.items():
-        is_still_tied = name in tied and tensors.get(tied[name], tensor) is tensor
-        first_names.setdefault(tensor, tied[name] if is_still_tied else name)
+        if name in tied and tensors.get(tied[name], tensor) is tensor:  # unless the user has untied them since
+            name = tied[name]
+        first_names.setdefault(tensor, name)
     return {name: tensor for tensor, name in first_names.items()}
 
 
@@ -124,34 +133,44 @@ def saved_tensors(model: GPT) -> dict[str, Tensor]:
 
 def table_names(model: GPT) -> set[str]:
     """The parameters whose rows are looked up, wherever in the model they lie."""
-    tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    return {f"{name}.weight" for name in tables}
+    modules = model.named_modules()
+    return {f"{name}.weight" for name, module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
 
 
 def build_model(config: ArgonneConfig, tuning: Tuning, seed: int, edit: Edit | None = None) -> GPT:
     """A model on the meta device, with the adapters, frozen weights and quantized layers that `tuning` asks for."""
-    with on_meta_device():
-        model = apply_design(GPT(config))
+    model = stock_model(config)
     init_added_tensors(model, seed)
     if edit:
         apply_edit(model, edit, seed)
-    if lora := tuning.lora:
-        for block in model.blocks:
-            for target in lora.targets:
-                block.set_submodule(target, LoRALinear(block.get_submodule(target), lora))
-    rows = {name: TokenRows(tuning.token_ids, config.n_embd) for name in tuning.row_parameters(config)}
-    if EMBEDDING in rows:
-        model.embedding.tokens = EmbeddingWithRows(model.embedding.tokens, rows[EMBEDDING])
-    if head_rows := rows.get(EMBEDDING if config.tie_embeddings else HEAD):
-        model.head.output = LinearWithRows(model.head.output, head_rows)
+    _add_adapters(model, tuning)
     for name, parameter in model.named_parameters():
         if not tuning.trains(name):
             parameter.requires_grad_(False)
-    if tuning.quantize:
-        for name, layer in list(model.blocks.named_modules()):
-            if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:
-                model.blocks.set_submodule(name, QuantizedLinear(layer, tuning.quantize))
+    for layer in model.blocks.modules():
+        if tuning.quantize and isinstance(layer, nn.Linear) and not layer.weight.requires_grad:
+            _convert(layer, QuantizedLinear, method=tuning.quantize)
     return model
+
+
+def _add_adapters(model: GPT, tuning: Tuning) -> None:
+    if tuning.lora:
+        for block, target in product(model.blocks, tuning.lora.targets):
+            layer: Any = block.get_submodule(target)
+            _convert(layer, LoRALinear, adapter=Adapter(layer, tuning.lora))
+    rows = {name: TokenRows(tuning.token_ids, model.config.n_embd) for name in tuning.row_parameters(model.config)}
+    if EMBEDDING in rows:
+        _convert(model.embedding.tokens, EmbeddingWithRows, adapter=rows[EMBEDDING])
+    head = tied_names(model).get(HEAD, HEAD)
+    if head in rows:
+        _convert(model.head.output, LinearWithRows, adapter=rows[head])
+
+
+def _convert(layer: nn.Module, new_class: type, **attributes: Any) -> None:
+    """Change a layer's class in place, so that its parameters keep their names."""
+    layer.__class__ = new_class
+    for name, value in attributes.items():
+        setattr(layer, name, value)
 
 
 @dataclass(frozen=True)
@@ -170,9 +189,9 @@ class Materializer:
 
     def __call__(self, module: nn.Module, unfilled: Collection[Tensor] = frozenset()) -> None:
         """The parameters in `unfilled` get storage alone."""
-        wanted = {id(parameter) for parameter in module.parameters()}
+        own = {*module.parameters(), *module.buffers()}
         for name, parameter in self.model.named_parameters():
-            if id(parameter) not in wanted:
+            if parameter not in own:
                 continue
             dtype = self.dtype if parameter.requires_grad or parameter.ndim < 2 else self.frozen_dtype
             if parameter in unfilled:
@@ -183,9 +202,8 @@ class Materializer:
                 value = value.to(self.device, dtype, copy=copy, memory_format=torch.contiguous_format)
             # Swapping keeps the object, and with it the tie between the embedding and the head.
             torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
-        wanted = {id(buffer) for buffer in module.buffers()}
         for name, buffer in self.model.named_buffers():
-            if id(buffer) in wanted and name in self.weights:
+            if buffer in own and name in self.weights:
                 buffer.data = self.weights[name].clone()
         module.to(self.device)
         for layer in module.modules():
@@ -194,7 +212,9 @@ class Materializer:
 
     def stored_name(self, name: str) -> str:
         name = tied_names(self.model).get(name, name)
-        return name if name in self.weights else stock_name(self.model, name)
+        if name in self.weights:
+            return name
+        return stock_name(self.model, name)
 
     def is_stored(self, name: str) -> bool:
         return self.stored_name(name) in self.weights

@@ -8,7 +8,8 @@ from argonne.errors import UserError
 
 Arch = Literal["classic", "modern", "fast"]
 
-EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"
+EMBEDDING = "embedding.tokens.weight"
+HEAD = "head.output.weight"
 
 VALUE_SCALE = 12.0  # times a row of a value table, in `fast`. So the table starts and learns as the embedding does
 _MOST_TABLES = 3  # each costs as much memory, optimizer time and all-reduce as an embedding
@@ -16,6 +17,15 @@ _MOST_TABLES = 3  # each costs as much memory, optimizer time and all-reduce as 
 CPU_BLOCK = 128  # the queries in one block of the CPU's blockwise attention
 
 _DERIVED: Any = None  # the default of a field that follows from the others
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _derive(instance: object, **values: float) -> None:
+    """Fill in those fields of a frozen dataclass that were not given."""
+    for name, value in values.items():
+        if getattr(instance, name) is None:
+            object.__setattr__(instance, name, value)
 
 
 @dataclass(frozen=True)
@@ -40,8 +50,7 @@ class Yarn:
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        if self.attention_factor is None:
-            object.__setattr__(self, "attention_factor", 1 + 0.1 * math.log(max(1, self.factor)))
+        _derive(self, attention_factor=1 + 0.1 * math.log(max(1, self.factor)))
 
 
 @dataclass(frozen=True)
@@ -81,41 +90,37 @@ class ArgonneConfig:
             below = self.n_embd // multiple * multiple
             widths = " or ".join(str(width) for width in (below, below + multiple) if width)
             raise UserError(f"n_head {self.n_head} does not divide n_embd {self.n_embd}. Try n_embd {widths}.")
-        self._check_experts()
-        active = self.experts_per_token or 1
-        derived = {
-            "dropout": 0.1 if self.classic else 0.0,
-            "n_kv_head": self.n_head,
-            "head_dim": self.n_embd // self.n_head,
-            "mlp_width": 4 * self.n_embd if self.classic else -(-self.n_embd // (24 * active)) * 64,
-            "norm_topk_prob": self.experts_per_token > 1,
-        }
-        for name, value in derived.items():
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, value)
+        _derive(self, experts_per_token=2 if self.n_experts else 0)
+        if self.n_experts:
+            self._check_experts()
+        elif self.experts_per_token:
+            raise UserError(f"experts_per_token is {self.experts_per_token}, but there are no experts. Set n_experts.")
+        _derive(self, n_kv_head=self.n_head, head_dim=self.n_embd // self.n_head)
+        _derive(self, norm_topk_prob=self.experts_per_token > 1)
+        if self.classic:
+            _derive(self, dropout=0.1, mlp_width=4 * self.n_embd)
+        else:
+            active = self.experts_per_token or 1
+            _derive(self, dropout=0.0, mlp_width=64 * math.ceil(self.n_embd / (24 * active)))
         self._check_sizes("n_kv_head", "head_dim", "mlp_width")
         self._check_parts()
         self._check_window()
 
     def _check_sizes(self, *names: str) -> None:
         for name in names:
-            if not isinstance(value := getattr(self, name), int) or value < 1:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
                 raise UserError(f"{name} is {value!r}, but must be a whole number of at least 1.")
 
     def _check_experts(self) -> None:
-        if self.experts_per_token is None:
-            object.__setattr__(self, "experts_per_token", 2 if self.n_experts else 0)
-        if not self.n_experts and not self.experts_per_token:
-            return
-        if not self.n_experts:
-            raise UserError(f"experts_per_token is {self.experts_per_token}, but there are no experts. Set n_experts.")
         self._check_sizes("n_experts", "experts_per_token")
         if self.experts_per_token > self.n_experts:
             raise UserError(f"experts_per_token is {self.experts_per_token}, but n_experts is only {self.n_experts}.")
         if self.classic:
             raise UserError("a classic model has no experts. Drop n_experts, or use arch 'modern'.")
         for name in ("n_embd", "mlp_width"):  # grouped_mm wants each row to start at a multiple of 16 bytes
-            if isinstance(width := getattr(self, name), int) and width % 8:
+            width = getattr(self, name)
+            if isinstance(width, int) and width % 8:
                 raise UserError(f"{name} is {width}, but with experts it must be a multiple of 8.")
 
     def _check_parts(self) -> None:
@@ -143,8 +148,9 @@ class ArgonneConfig:
 
     def window_of(self, layer: int) -> int | None:
         """A layer's sliding window, or None if it attends to the whole context."""
-        is_full = self.full_attention_every and (layer + 1) % self.full_attention_every == 0
-        return self.window if self.window and not is_full else None
+        if self.full_attention_every and (layer + 1) % self.full_attention_every == 0:
+            return None
+        return self.window or None
 
     @property
     def classic(self) -> bool:
@@ -153,8 +159,10 @@ class ArgonneConfig:
     @property
     def table_layers(self) -> range:
         """The layers with a value table, in `fast`: the last, and others evenly spaced before it."""
-        stride = max(2, -(-self.n_layer // _MOST_TABLES))
-        return range(self.n_layer - 1, -1, -stride) if self.arch == "fast" else range(0)
+        if self.arch != "fast":
+            return range(0)
+        stride = max(2, math.ceil(self.n_layer / _MOST_TABLES))
+        return range(self.n_layer - 1, -1, -stride)
 
     @property
     def value_tables(self) -> tuple[str, ...]:
@@ -167,48 +175,59 @@ class ArgonneConfig:
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """The [out, in] shape of each matrix in a block, by its name there. Each expert has the MLP's three."""
-        queries, keys = self.n_head * self.head_dim, self.n_kv_head * self.head_dim
-        return {
+        queries = self.n_head * self.head_dim
+        keys = self.n_kv_head * self.head_dim
+        shapes = {
             "attention.query": (queries, self.n_embd),
             "attention.key": (keys, self.n_embd),
             "attention.value": (keys, self.n_embd),
             "attention.output": (self.n_embd, queries),
-            **({} if self.classic else {"mlp.gate": (self.mlp_width, self.n_embd)}),
+            "mlp.gate": (self.mlp_width, self.n_embd),
             "mlp.up": (self.mlp_width, self.n_embd),
             "mlp.down": (self.n_embd, self.mlp_width),
         }
+        if self.classic:
+            del shapes["mlp.gate"]
+        return shapes
 
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+    def parameter_shapes(self) -> Shapes:
         """Every parameter under its global name. A tied head has no weight of its own."""
-
-        def norm(name: str) -> dict[str, tuple[int, ...]]:
-            return {f"{name}.{kind}": (self.n_embd,) for kind in (("weight", "bias") if self.classic else ("weight",))}
-
-        block = norm("attention.norm") | norm("mlp.norm")
-        if self.n_experts:
-            block["mlp.router.weight"] = (self.n_experts, self.n_embd)
-        for name, shape in self.linear_shapes().items():
-            if self.n_experts and name.startswith("mlp."):
-                block[f"{name.replace('mlp.', 'mlp.experts.')}.weight"] = (self.n_experts, *shape)
-                continue
-            block[f"{name}.weight"] = shape
-            if self.classic or (self.qkv_bias and name.endswith(("query", "key", "value"))):
-                block[f"{name}.bias"] = shape[:1]
-        if self.qk_norm:
-            block["attention.query_norm.weight"] = block["attention.key_norm.weight"] = (self.head_dim,)
-
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, self.n_embd)}
+        shapes: Shapes = {EMBEDDING: (self.vocab_size, self.n_embd)}
         if self.classic:
             shapes["embedding.positions.weight"] = (self.block_size, self.n_embd)
         if self.arch == "fast":
             shapes["embedding.smear.weight"] = (self.n_embd,)
-            block["attention.key_smear.weight"] = (self.head_dim,)
-        shapes |= {f"blocks.{layer}.{name}": shape for layer in range(self.n_layer) for name, shape in block.items()}
+        block = self._block_shapes()
+        for layer in range(self.n_layer):
+            shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
         shapes |= dict.fromkeys(self.value_tables, (self.vocab_size, self.n_kv_head * self.head_dim))
-        shapes |= norm("head.norm")
+        shapes |= self._norm_shapes("head.norm")
         if not self.tie_embeddings:
-            shapes[HEAD] = (self.vocab_size, self.n_embd)
+            shapes[HEAD] = shapes[EMBEDDING]
         return shapes
+
+    def _block_shapes(self) -> Shapes:
+        shapes = self._norm_shapes("attention.norm") | self._norm_shapes("mlp.norm")
+        if self.n_experts:
+            shapes["mlp.router.weight"] = (self.n_experts, self.n_embd)
+        for name, shape in self.linear_shapes().items():
+            if self.n_experts and name.startswith("mlp."):
+                shapes[name.replace("mlp.", "mlp.experts.") + ".weight"] = (self.n_experts, *shape)
+            else:
+                shapes[name + ".weight"] = shape
+            if self.classic or (self.qkv_bias and name.endswith(("query", "key", "value"))):
+                shapes[name + ".bias"] = shape[:1]
+        if self.qk_norm:
+            shapes["attention.query_norm.weight"] = shapes["attention.key_norm.weight"] = (self.head_dim,)
+        if self.arch == "fast":
+            shapes["attention.key_smear.weight"] = (self.head_dim,)
+        return shapes
+
+    def _norm_shapes(self, name: str) -> Shapes:
+        names = [name + ".weight"]
+        if self.classic:
+            names.append(name + ".bias")
+        return dict.fromkeys(names, (self.n_embd,))
 
     @property
     def parameter_count(self) -> int:
@@ -217,8 +236,10 @@ class ArgonneConfig:
     @property
     def lookup_parameters(self) -> int:
         """Those that take part in no matmul: the value tables', and an untied embedding's."""
-        tables = len(self.table_layers) * self.n_kv_head * self.head_dim
-        return self.vocab_size * (tables + (0 if self.tie_embeddings else self.n_embd))
+        width = len(self.table_layers) * self.n_kv_head * self.head_dim
+        if not self.tie_embeddings:
+            width += self.n_embd
+        return self.vocab_size * width
 
     @property
     def idle_parameters(self) -> int:
@@ -228,9 +249,11 @@ class ArgonneConfig:
 
 def chunk_rows(vocab: int, on_gpu: bool) -> int:
     """The rows of logits that the loss makes at a time: enough for efficient matmuls, and on a CPU cache-sized."""
-    return max(2**28 // vocab, 2048) if on_gpu else max(2**22 // vocab, 512)
+    if on_gpu:
+        return max(2**28 // vocab, 2048)
+    return max(2**22 // vocab, 512)
 
 
 def uses_blockwise_attention(time: int, bf16: bool) -> bool:
     """Whether a CPU trains with blockwise attention. Short sequences gain little in fp32, and long ones cost memory."""
-    return (1 if bf16 else 256) <= time <= 1024
+    return time <= 1024 and (bf16 or time >= 256)

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from argonne.errors import UserError
 from argonne.model.config import EMBEDDING
-from argonne.model.gpt import GPT, Block, LayerInputs
+from argonne.model.gpt import GPT
+from argonne.model.parts import named_tensors, parts_of
 from argonne.model.tuning import TIED
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,13 +37,14 @@ def _train_unless_frozen(module: nn.Module, mode: bool = True) -> nn.Module:
 
 def training_only_names(model: nn.Module) -> tuple[set[str], set[str]]:
     """The names of the tensors that are not exported, and of those among them that are not saved."""
-    unexported, unsaved = set(), set()
+    unexported: set[str] = set()
+    unsaved: set[str] = set()
     for prefix, module in model.named_modules():
         if "is_training_only" in vars(module):
             tensors = named_tensors(module, prefix)
-            unexported |= set(tensors)
+            unexported.update(tensors)
             if not any(tensor.requires_grad for tensor in tensors.values()):
-                unsaved |= set(tensors)
+                unsaved.update(tensors)
     return unexported, unsaved
 
 
@@ -50,29 +52,28 @@ class _RefuseWritesToMeta(TorchFunctionMode):
     """A write to a tensor on the meta device does nothing, and says nothing."""
 
     def __init__(self, model: GPT) -> None:
-        super().__init__()
-        self._storages = [parameter.untyped_storage() for parameter in model.parameters()]
-
-    def _is_stock(self, tensor: object) -> bool:
-        """Whether this is one of the model's parameters or a view of one, and not another model's that is loading."""
-        on_meta = isinstance(tensor, Tensor) and tensor.is_meta
-        return on_meta and any(storage is tensor.untyped_storage() for storage in self._storages)  # type: ignore[attr-defined]
+        # Views share these too. Another model that is loading has its own.
+        self._storages = {parameter.untyped_storage() for parameter in model.parameters()}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, target = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("tensor")
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
-        if (in_place or func == Tensor.data.__set__) and self._is_stock(target):  # type: ignore[attr-defined]
-            raise UserError(
-                "edit_model writes to a stock parameter, which has no storage yet. "
-                "To choose its first value, put a new nn.Parameter in its place."
-            )
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
+        if in_place or name == "__setitem__" or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            target = args[0] if args else kwargs.get("tensor")
+            if isinstance(target, Tensor) and target.is_meta and target.untyped_storage() in self._storages:
+                raise UserError(
+                    "edit_model writes to a stock parameter, which has no storage yet. "
+                    "To choose its first value, put a new nn.Parameter in its place."
+                )
+        return func(*args, **kwargs)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's generator for the CPU, numpy's and Python's, and restore them after."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
@@ -86,30 +87,28 @@ def seeded(seed: int) -> Iterator[None]:
 
 def apply_edit(model: GPT, edit: Edit, seed: int) -> None:
     """Edit a model on the meta device. New modules are made on the CPU, from the same random numbers on every rank."""
-    stock, own = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}, dict(vars(model))
-    tied = model.embedding.tokens.weight if model.config.tie_embeddings else None
+    stock: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    attributes = set(vars(model))
+    embedding = model.embedding.tokens.weight
     with seeded(seed), torch.device("cpu"), _RefuseWritesToMeta(model):
         returned = edit(model)
     if isinstance(returned, nn.Module) and returned is not model:
         raise UserError("edit_model returned another model, but must change the one that it is given.")
-    if (
-        model._forward_hooks
-        or model._forward_pre_hooks
-        or any(callable(vars(model)[n]) for n in vars(model).keys() - own)
-    ):
+    new_methods = [name for name, value in vars(model).items() if callable(value) and name not in attributes]
+    if model._forward_hooks or model._forward_pre_hooks or new_methods:
         raise UserError("a pipeline never runs the whole model's own hooks or methods. Edit its blocks or its head.")
     if len(model.blocks) != model.config.n_layer:
         raise UserError(f"edit_model left {len(model.blocks)} blocks of {model.config.n_layer}. Use --n-layer.")
     for name, tensor in named_tensors(model).items():
-        if tensor.is_meta and id(tensor) not in stock:
+        if tensor.is_meta and tensor not in stock:
             raise UserError(
                 f"{name} was made from a stock parameter, which has no value yet. Make it from its shape, with "
                 "torch.ones or a module's constructor."
             )
-    if tied is not None:
-        vars(model)["tied_names"] = _find_tied(model, tied)
+    if model.config.tie_embeddings:
+        vars(model)["tied_names"] = _find_tied(model, embedding)
     _check_ownership(model)
-    vars(model)["stock_names"] = {name: stock[id(p)][0] for name, p in model.named_parameters() if id(p) in stock}
+    vars(model)["stock_names"] = {name: stock[p] for name, p in model.named_parameters() if p in stock}
 
 
 def _find_tied(model: GPT, tied: Tensor) -> dict[str, str]:
@@ -127,22 +126,6 @@ def tied_names(model: GPT) -> dict[str, str]:
     return vars(model).get("tied_names", TIED if model.config.tie_embeddings else {})
 
 
-def same_code(function: object, plain: Callable[..., Any]) -> bool:
-    """Whether a method of the model still has just the code of `plain`, for which something faster stands in."""
-    codes = getattr(function, "__code__", None), plain.__code__
-    found, expected = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
-    return found == expected
-
-
-def is_plain_block(block: nn.Module) -> bool:
-    """Whether the block is its attention and then its MLP, and no more."""
-    return type(block) is Block and same_code(Block.forward, _plain_block)
-
-
-def _plain_block(self: Block, x: Tensor, inputs: LayerInputs) -> Tensor:
-    return self.mlp(self.attention(x, inputs))
-
-
 def is_edited(model: GPT) -> bool:
     return "stock_names" in vars(model)
 
@@ -152,37 +135,18 @@ def stock_name(model: GPT, name: str) -> str:
     return vars(model).get("stock_names", {}).get(name, name)
 
 
-def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    return {**dict(module.named_parameters(prefix)), **dict(module.named_buffers(prefix))}
-
-
-def parts_of(model: GPT) -> list[tuple[str, nn.Module | None]]:
-    """The units that stages are made of. A block that does more than its halves stands for its attention."""
-    parts: list[tuple[str, Any]] = [("embedding", model.embedding)]
-    for layer, block in enumerate(model.blocks):
-        if is_plain_block(block):
-            parts += [(f"blocks.{layer}.attention", block.attention), (f"blocks.{layer}.mlp", block.mlp)]
-        else:
-            parts += [(f"blocks.{layer}", block), ("", None)]
-    return [*parts, ("head", model.head)]
-
-
-def takes_inputs(model: GPT, index: int) -> bool:
-    """Whether this one of `parts_of` is the embedding or an attention, which get `inputs` too."""
-    return index == 0 or (index % 2 == 1 and index < 2 * model.config.n_layer)
-
-
 def _check_ownership(model: GPT) -> None:
     """Each tensor must lie in exactly one part, since any two parts may be on different ranks."""
-    owners: dict[int, str] = {}
+    owners: dict[Tensor, str] = {}
     for prefix, part in parts_of(model):
-        for name, tensor in named_tensors(part, prefix).items() if part is not None else ():
-            shared = owners.setdefault(id(tensor), name) != name and isinstance(tensor, nn.Parameter)
-            if shared and not (prefix == "head" and name in tied_names(model)):
-                raise UserError(
-                    f"{owners[id(tensor)]} is also {name}, but two stages can't share it. Give each its own."
-                )
-    if outside := [name for name, tensor in named_tensors(model).items() if id(tensor) not in owners]:
-        raise UserError(
-            f"no pipeline stage would hold {outside[0]}. Move it into the embedding, an attention, an MLP or the head."
-        )
+        if part is None:
+            continue
+        for name, tensor in named_tensors(part, prefix).items():
+            if tensor in owners and isinstance(tensor, nn.Parameter) and name not in tied_names(model):
+                raise UserError(f"{owners[tensor]} is also {name}, but two stages can't share it. Give each its own.")
+            owners.setdefault(tensor, name)
+    for name, tensor in named_tensors(model).items():
+        if tensor not in owners:
+            raise UserError(
+                f"no pipeline stage would hold {name}. Move it into the embedding, an attention, an MLP or the head."
+            )

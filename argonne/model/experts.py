@@ -18,7 +18,7 @@ class GroupedLinear(nn.Module):
 
     def __init__(self, n_experts: int, in_features: int, out_features: int) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = in_features, out_features, None
+        self.bias = None
         self.weight = nn.Parameter(nn.init.normal_(torch.empty(n_experts, out_features, in_features), std=0.02))
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
@@ -47,7 +47,9 @@ class MoE(nn.Module):
 
     def __init__(self, config: ArgonneConfig, norm: nn.Module, activation: nn.Module) -> None:
         super().__init__()
-        self.n_experts, self.k, self.norm_topk_prob = config.n_experts, config.experts_per_token, config.norm_topk_prob
+        self.n_experts = config.n_experts
+        self.k = config.experts_per_token
+        self.norm_topk_prob = config.norm_topk_prob
         self.norm = norm
         self.router = nn.Linear(config.n_embd, config.n_experts, bias=False)
         self.experts = Experts(config, activation)
@@ -78,13 +80,16 @@ class MoE(nn.Module):
 
     def balance(self, y: Tensor, probabilities: Tensor, chosen: Tensor) -> Tensor:
         """Add the Switch Transformer's balancing loss. It is taken for each sequence, so no layout changes it."""
-        if (weights := token_weights()) is None:
+        weights = token_weights()
+        if weights is None:
             return y
-        counts = self.sum_over_sequence((chosen & (weights != 0)[..., None]).float())  # padding doesn't count
+        labelled = weights[..., None] != 0  # padding doesn't count
+        counts = self.sum_over_sequence((chosen & labelled).float())
         if self.counts is not None:
             self.counts.add_(counts.sum(dim=(0, 1)))
         load = counts / counts.sum(dim=-1, keepdim=True).clamp(min=1)  # [batch, 1, n_experts]
-        return add_loss(y, BALANCE_WEIGHT * self.n_experts * (load * probabilities).sum(dim=-1), "balance")
+        loss = BALANCE_WEIGHT * self.n_experts * (load * probabilities).sum(dim=-1)
+        return add_loss(y, loss, "balance")
 
     def sum_over_sequence(self, x: Tensor) -> Tensor:
         """From [batch, time, n] to [batch, 1, n]. No gradient passes through it."""

@@ -13,30 +13,10 @@ from argonne.batch import IGNORE
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig, Yarn
 from argonne.model.experts import MoE
+from argonne.model.kv_cache import KVCache
 from argonne.model.losses import own_loss
 from argonne.model.masks import dense_mask, is_causal, windows_of
 from argonne.model.rope import rope_frequencies
-
-
-class KVCache:
-    """The keys and values of the tokens seen so far, so that generating a token costs one token's work."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0  # the caller advances it once the new tokens have passed through every layer
-        self.states: dict[object, Tensor] = {}  # whatever else a layer keeps from token to token, changed in place
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append a layer's new [batch, heads, time, head_dim] keys and values, and return all that it has."""
-        batch, heads, time, head_dim = key.shape
-        if layer not in self._layers:
-            shape = (batch, heads, self.capacity, head_dim)
-            self._layers[layer] = key.new_zeros(shape), value.new_zeros(shape)
-        keys, values = self._layers[layer]
-        keys.narrow(2, self.length, time).copy_(key)
-        values.narrow(2, self.length, time).copy_(value)
-        return keys.narrow(2, 0, self.length + time), values.narrow(2, 0, self.length + time)
 
 
 class LayerInputs(NamedTuple):
@@ -58,23 +38,26 @@ def is_visible(query: Tensor, key: Tensor, position: Tensor, window: int | None)
     So positions that restart from 0 keep packed documents apart, and hide the padding to the left of a prompt.
     """
     visible = (key <= query) & (query - key <= position)
-    return visible if window is None else visible & (query - key < window)
+    if window is not None:
+        visible = visible & (query - key < window)
+    return visible
 
 
 def rope_tables(config: ArgonneConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The cos and sin for `apply_rope`. The first half of sin is negated."""
     angles = positions[..., None, None] * rope_frequencies(config, positions.device)
-    cos, sin = angles.cos(), angles.sin()
-    if isinstance(yarn := config.rope_scaling, Yarn):  # longer queries and keys keep attention sharp over more tokens
-        cos, sin = cos * yarn.attention_factor, sin * yarn.attention_factor
+    cos = angles.cos()
+    sin = angles.sin()
+    if isinstance(config.rope_scaling, Yarn):  # longer queries and keys keep attention sharp over more tokens
+        cos *= config.rope_scaling.attention_factor
+        sin *= config.rope_scaling.attention_factor
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary position embedding, which rotates channel i together with channel i + head_dim / 2."""
-    if cos.dtype != x.dtype:
-        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+    swapped_halves = x.roll(x.shape[-1] // 2, dims=-1)
+    return torch.addcmul(x * cos.type_as(x), swapped_halves, sin.type_as(x))
 
 
 class RMSNorm(nn.RMSNorm):
@@ -83,8 +66,7 @@ class RMSNorm(nn.RMSNorm):
     rms_norm = staticmethod(F.rms_norm)  # a kernel takes its place, with its signature
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight if self.weight.dtype == x.dtype else self.weight.to(x.dtype)
-        return self.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return self.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -93,7 +75,7 @@ class LayerNorm(nn.LayerNorm):
     layer_norm = staticmethod(F.layer_norm)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+        return self.layer_norm(x, self.normalized_shape, self.weight.type_as(x), self.bias.type_as(x), self.eps)
 
 
 def normed_rows(x: Tensor) -> Tensor:
@@ -102,7 +84,9 @@ def normed_rows(x: Tensor) -> Tensor:
 
 
 def make_norm(config: ArgonneConfig, width: int) -> nn.Module:
-    return (LayerNorm if config.classic else RMSNorm)(width, config.norm_eps)
+    if config.classic:
+        return LayerNorm(width, config.norm_eps)
+    return RMSNorm(width, config.norm_eps)
 
 
 class Attention(nn.Module):
@@ -112,18 +96,22 @@ class Attention(nn.Module):
 
     def __init__(self, config: ArgonneConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.head_dim = layer, config.head_dim
+        self.layer = layer
+        self.head_dim = config.head_dim
         self.window = config.window_of(layer)
         self.grouped = config.n_kv_head != config.n_head
         self.attention_dropout = config.dropout if config.classic else 0.0
+
+        query_width = config.n_head * config.head_dim
+        key_width = config.n_kv_head * config.head_dim
         bias = config.classic or config.qkv_bias
         self.norm = make_norm(config, config.n_embd)
-        self.query = nn.Linear(config.n_embd, config.n_head * config.head_dim, bias)
-        self.key = nn.Linear(config.n_embd, config.n_kv_head * config.head_dim, bias)
-        self.value = nn.Linear(config.n_embd, config.n_kv_head * config.head_dim, bias)
+        self.query = nn.Linear(config.n_embd, query_width, bias)
+        self.key = nn.Linear(config.n_embd, key_width, bias)
+        self.value = nn.Linear(config.n_embd, key_width, bias)
         self.query_norm = make_norm(config, config.head_dim) if config.qk_norm else None
         self.key_norm = make_norm(config, config.head_dim) if config.qk_norm else None
-        self.output = nn.Linear(config.n_head * config.head_dim, config.n_embd, config.classic)
+        self.output = nn.Linear(query_width, config.n_embd, bias=config.classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def project(self, h: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -135,17 +123,21 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, k, v = self.project(self.norm(x), inputs)
         if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
         if inputs.rope is not None:
-            q, k = apply_rope(q, *inputs.rope), apply_rope(k, *inputs.rope)
+            q = apply_rope(q, *inputs.rope)
+            k = apply_rope(k, *inputs.rope)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, time, head_dim]
         if inputs.cache is not None:
             k, v = inputs.cache.extend(self.layer, k, v)
+
         dropout = self.attention_dropout if self.training else 0.0
         mask = inputs.mask if self.window is None else inputs.window_masks[self.window]
         causal = q.shape[2] > 1 and mask is None  # a single new token sees the whole cache
         y = self.attend(q, k, v, mask, dropout, causal, enable_gqa=self.grouped)
-        return x + self.dropout(self.output(y.transpose(1, 2).flatten(2)))
+        y = y.transpose(1, 2).flatten(2)  # [batch, time, heads * head_dim]
+        return x + self.dropout(self.output(y))
 
 
 class SwiGLU(nn.Module):
@@ -160,9 +152,12 @@ class MLP(nn.Module):
         super().__init__()
         self.norm = make_norm(config, config.n_embd)
         self.gate = None if config.classic else nn.Linear(config.n_embd, config.mlp_width, bias=False)
-        self.up = nn.Linear(config.n_embd, config.mlp_width, config.classic)
-        self.activation = nn.GELU("tanh" if config.gelu == "tanh" else "none") if config.classic else SwiGLU()
-        self.down = nn.Linear(config.mlp_width, config.n_embd, config.classic)
+        self.up = nn.Linear(config.n_embd, config.mlp_width, bias=config.classic)
+        if config.classic:
+            self.activation: nn.Module = nn.GELU(approximate="tanh" if config.gelu == "tanh" else "none")
+        else:
+            self.activation = SwiGLU()
+        self.down = nn.Linear(config.mlp_width, config.n_embd, bias=config.classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -178,7 +173,10 @@ class Block(nn.Module):
     def __init__(self, config: ArgonneConfig, layer: int) -> None:
         super().__init__()
         self.attention = Attention(config, layer)
-        self.mlp = MoE(config, make_norm(config, config.n_embd), SwiGLU()) if config.n_experts else MLP(config)
+        if config.n_experts:
+            self.mlp: nn.Module = MoE(config, make_norm(config, config.n_embd), SwiGLU())
+        else:
+            self.mlp = MLP(config)
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         return self.mlp(self.attention(x, inputs))
@@ -236,12 +234,13 @@ class GPT(nn.Module):
         self, ids: Tensor, targets: Tensor | None, positions: Tensor | None, cache: KVCache | None
     ) -> LayerInputs:
         """The inputs for [batch, time] ids, which follow those in the cache."""
-        time, past = ids.shape[1], cache.length if cache else 0
+        start = cache.length if cache else 0
+        end = start + ids.shape[1]
         packed = positions is not None
-        if past + time > self.config.block_size and (self.config.classic or not packed):
-            raise UserError(f"{past + time} tokens don't fit the model's context of {self.config.block_size}.")
+        if end > self.config.block_size and (self.config.classic or not packed):
+            raise UserError(f"{end} tokens don't fit the model's context of {self.config.block_size}.")
         if positions is None:
-            positions = torch.arange(past, past + time, device=ids.device)[None]
+            positions = torch.arange(start, end, device=ids.device)[None]
         positions = positions.to(ids.device)
         rope = None if self.config.classic else rope_tables(self.config, positions)
         mask = self.attention_mask(positions, packed, cache, None)
@@ -252,11 +251,13 @@ class GPT(nn.Module):
         self, positions: Tensor, packed: bool, cache: KVCache | None, window: int | None
     ) -> Tensor | None:
         """A layer's mask, or None where attention needs none. `packed` says that the positions may restart."""
-        time, past = positions.shape[1], cache.length if cache else 0
-        if not packed and (past == 0 or time == 1) and is_causal(is_visible, past + time, window, positions.device):
+        start = cache.length if cache else 0
+        end = start + positions.shape[1]
+        fits_sdpa = start == 0 or end == start + 1  # `is_causal` is for a whole sequence, and one token sees all
+        if fits_sdpa and not packed and is_causal(is_visible, end, window, positions.device):
             return None
-        queries = torch.arange(past, past + time, device=positions.device)
-        return dense_mask(is_visible, queries, past + time, positions, window)
+        queries = torch.arange(start, end, device=positions.device)
+        return dense_mask(is_visible, queries, end, positions, window)
 
     def embed(self, inputs: LayerInputs) -> LayerInputs:
         embeddings = self.embedding(inputs.ids, inputs)
@@ -280,12 +281,14 @@ class GPT(nn.Module):
         Training runs the parts without this method. To change the logits edit `Head`, and for a loss give it `loss`.
         """
         idx = idx.to(next(self.embedding.parameters()).device)
-        targets = None if targets is None else targets.to(idx.device).reshape(idx.shape)
+        if targets is not None:
+            targets = targets.to(idx.device).reshape(idx.shape)
         x, inputs = self.hidden_states(idx, targets, positions)
         logits = self.head(x)
         if targets is None:
             return logits, None
         if self.training and hasattr(self.head, "loss"):
-            return logits, own_loss(self.head, x, inputs, targets != IGNORE).sum() / (targets != IGNORE).sum()
+            labelled = targets != IGNORE
+            return logits, own_loss(self.head, x, inputs, labelled).sum() / labelled.sum()
         targets = targets.to(logits.device).flatten()
         return logits, F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORE)

@@ -8,27 +8,22 @@ from argonne.model.tuning import Lora
 
 
 class Adapter(nn.Module):
-    def __init__(self, in_features: int, out_features: int, lora: Lora) -> None:
+    def __init__(self, layer: nn.Linear, lora: Lora) -> None:
         super().__init__()
         self.scale = lora.alpha / lora.rank
         self.dropout = lora.dropout
-        self.a = nn.Parameter(torch.empty(lora.rank, in_features, device="meta"))
-        self.b = nn.Parameter(torch.empty(out_features, lora.rank, device="meta"))
+        self.a = nn.Parameter(torch.empty(lora.rank, layer.in_features, device="meta"))
+        self.b = nn.Parameter(torch.empty(layer.out_features, lora.rank, device="meta"))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.dropout:
-            x = F.dropout(x, self.dropout)
+        x = F.dropout(x, self.dropout, self.training)
         return F.linear(F.linear(x, self.a) * self.scale, self.b)  # scaled where it is narrowest
 
 
 class LoRALinear(nn.Linear):
-    """Takes over the weight and bias of `layer`, under the same names, and adds an adapter on the meta device."""
+    """What a linear layer becomes when it is given an adapter."""
 
-    def __init__(self, layer: nn.Module, lora: Lora) -> None:
-        assert isinstance(layer, nn.Linear)
-        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
-        self.adapter = Adapter(layer.in_features, layer.out_features, lora)
+    adapter: Adapter
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + self.adapter(x)

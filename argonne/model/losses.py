@@ -47,7 +47,8 @@ def add_loss(x: Tensor, per_token_loss: Tensor, name: str) -> Tensor:
     loss = (per_token_loss.float() * weights).sum()
     if _pass.collected is None:
         return torch.ops.argonne.add_loss(x, loss, name)
-    _pass.collected.append(AddedLoss(name, loss, x := x.clone()))
+    x = x.clone()
+    _pass.collected.append(AddedLoss(name, loss, x))
     return x
 
 
@@ -83,7 +84,9 @@ def adding_losses(
 ) -> Iterator[None]:
     """Let a forward pass add losses. They go into `collected`, or without it their gradients are injected."""
     before = dict(vars(_pass))
-    _pass.token_weights, _pass.collected, _pass.recomputed = weights, collected, recomputed
+    _pass.token_weights = weights
+    _pass.collected = collected
+    _pass.recomputed = recomputed
     try:
         yield
     finally:

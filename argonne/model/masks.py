@@ -14,16 +14,15 @@ _PAIRS_AT_ONCE = 2**22
 
 
 def windows_of(blocks: Iterable[nn.Module]) -> list[int]:
-    """The sliding windows that the blocks' attentions have now, also inside a user's wrappers."""
+    """The attentions' sliding windows, also inside wrappers. They are not kept, since a user may set one any time."""
     windows = []
     for block in blocks:
-        part: Any = getattr(block, "attention", block)
-        layers = [part] if part is None or hasattr(part, "window") else part.modules()
-        for layer in layers:
-            window = getattr(layer, "window", None)
-            if isinstance(window, int) and window > 0 and window not in windows:
-                windows.append(window)
-    return windows
+        attention: Any = getattr(block, "attention", block)
+        if hasattr(attention, "window"):
+            windows.append(attention.window)
+        elif attention is not None:
+            windows += [getattr(module, "window", None) for module in attention.modules()]
+    return sorted({window for window in windows if isinstance(window, int) and window > 0})
 
 
 def dense_mask(is_visible: MaskFunction, queries: Tensor, keys: int, positions: Tensor, window: int | None) -> Tensor:
@@ -47,7 +46,7 @@ def is_causal(is_visible: MaskFunction, time: int, window: int | None, device: t
     rounded = 1
     while rounded < time:  # so that a growing cache, or a compiled model's dynamic length, has few shapes
         rounded *= 2
-    return _constant_answer(is_visible, rounded, window, torch.device("cpu") if device.type == "meta" else device)
+    return _constant_answer(is_visible, rounded, window, device)
 
 
 def _constant_answer(is_visible: MaskFunction, time: int, window: int | None, device: torch.device) -> bool:
@@ -60,6 +59,6 @@ vars(_constant_answer)["_dynamo_marked_constant"] = True
 
 @cache
 def _is_causal(is_visible: MaskFunction, time: int, window: int | None, device: torch.device) -> bool:
-    keys = torch.arange(time, dtype=torch.int32, device=device)
+    keys = torch.arange(time, dtype=torch.int32, device="cpu" if device.type == "meta" else device)
     rows = mask_rows(is_visible, keys[None], window)
     return all(torch.equal(mask[0, 0], keys <= queries[:, None]) for queries, mask in rows)

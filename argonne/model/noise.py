@@ -9,17 +9,19 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from argonne.model.build import build_model, seed_for
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import parts_of, seeded, training_only_names
+from argonne.model.edit import seeded, training_only_names
 from argonne.model.gpt import GPT
+from argonne.model.parts import parts_of
 from argonne.model.tuning import Tuning
 
 _LOGITS = 20  # their deviation: as large as a trained model's get, so that a cap on them shows
 _TOLERANCE = 2e-4  # between two machines' logits, as a share of that
 
-# The mean of `fixed_logits` and their last three, for each of `_tiny_config`'s designs as transformers has it.
+# The mean of `fixed_logits` and their last three, for a tiny model of each design, recorded from the unedited code.
 _STOCK_LOGITS = {
     "classic": (6.9332, 8.5743, 20.7902, 7.9332),
     "modern": (-2.9264, 22.6425, 28.2822, 1.4624),
@@ -31,7 +33,7 @@ _STOCK_LOGITS = {
 def _random_bytes(shape: Sequence[int], *keys: object) -> Tensor:
     """PCG64's raw stream is the same in every version of numpy."""
     count = math.prod(shape)
-    words = np.random.PCG64(seed_for(*keys)).random_raw(-(-count // 8))
+    words = np.random.PCG64(seed_for(*keys)).random_raw(count // 8 + 1)
     return torch.from_numpy(words.view(np.uint8)[:count]).view(tuple(shape))
 
 
@@ -43,27 +45,32 @@ def random_ids(config: ArgonneConfig, batch: int, time: int, key: str) -> Tensor
 def _noise(name: str, shape: torch.Size, in_head: bool) -> Tensor:
     """A vector lies around 1, so that no gain hides what it scales. A matrix keeps its input's size."""
     centred = _random_bytes(shape, name).float().sub_(127.5)
-    if len(shape) < 2:
-        is_final_norm = in_head and name.endswith("norm.weight")
-        return centred.div_(256).add_(1).mul_(_LOGITS if is_final_norm else 1)
-    fan_in = shape[-1] if "experts." in name else math.prod(shape[1:])
-    return centred.div_(74 * fan_in**0.5)
+    if len(shape) > 1:
+        fan_in = shape[-1] if "experts." in name else shape[1:].numel()
+        return centred.div_(74 * fan_in**0.5)  # 74 is a random byte's deviation
+    around_one = centred / 256 + 1
+    if in_head and name.endswith("norm.weight"):
+        return around_one * _LOGITS
+    return around_one
 
 
 @contextmanager
 def noise_for_weights(model: GPT) -> Iterator[None]:
     """Every layer shares one layer's noise, which bounds the memory. Parameters, buffers and modes come back after."""
-    noise, kept = cache(_noise), training_only_names(model)[1]
-    stand_ins: dict[int, nn.Parameter] = {}
+    noise = cache(_noise)
+    _, kept = training_only_names(model)
+    stand_ins: dict[Tensor | None, nn.Parameter] = {}
     for prefix, part in parts_of(model):
-        for name, parameter in part.named_parameters() if part is not None else ():
+        if part is None:
+            continue
+        for name, parameter in part.named_parameters():
             if parameter.is_floating_point() and f"{prefix}.{name}" not in kept:
                 value = noise(name, parameter.shape, prefix == "head")
-                stand_ins.setdefault(id(parameter), nn.Parameter(value, parameter.requires_grad))
+                stand_ins.setdefault(parameter, nn.Parameter(value, parameter.requires_grad))
     before = [(module, module.training, module._parameters, module._buffers) for module in model.modules()]
     for module, _, parameters, buffers in before:
-        module._parameters = {name: stand_ins.get(id(value), value) for name, value in parameters.items()}
-        module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
+        module._parameters = {name: stand_ins.get(value, value) for name, value in parameters.items()}
+        module._buffers = tree_map_only(Tensor, torch.clone, buffers)
     uses_onednn = torch.backends.mkldnn.enabled  # it would round matmuls on some CPUs, if the process allows TF32
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
@@ -94,17 +101,12 @@ def same_logits(found: Sequence[float], stored: Sequence[float]) -> bool:
 
 def has_stock_source(config: ArgonneConfig) -> bool:
     """Whether the code under argonne/model/ still computes what a Hugging Face model of this design does."""
-    designs = [config.arch, "experts"] if config.n_experts else [config.arch]
-    return all(same_logits(summary_of_source(design), _STOCK_LOGITS[design]) for design in designs)
-
-
-def summary_of_source(design: str) -> tuple[float, ...]:
-    logits = fixed_logits(build_model(_tiny_config(design), Tuning(), seed=0))
-    return float(np.mean(logits)), *logits[-3:]
-
-
-def _tiny_config(design: str) -> ArgonneConfig:
-    classic = ArgonneConfig(vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
-    modern = replace(classic, arch="modern", qk_norm=True)
-    experts = replace(modern, n_experts=2, experts_per_token=2)
-    return {"classic": classic, "modern": modern, "fast": replace(modern, arch="fast"), "experts": experts}[design]
+    tiny = ArgonneConfig(vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
+    designs: dict[str, ArgonneConfig] = {config.arch: replace(tiny, arch=config.arch, qk_norm=not config.classic)}
+    if config.n_experts:
+        designs["experts"] = replace(tiny, arch="modern", qk_norm=True, n_experts=2, experts_per_token=2)
+    for name, design in designs.items():
+        logits = fixed_logits(build_model(design, Tuning(), seed=0))
+        if not same_logits([sum(logits) / len(logits), *logits[-3:]], _STOCK_LOGITS[name]):
+            return False
+    return True

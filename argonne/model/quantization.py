@@ -50,36 +50,39 @@ def unpack(packed: list[Tensor], method: str, rows: int, columns: int, dtype: to
 
 # A custom op is opaque to torch.compile, which would otherwise save the unpacked matrix for the backward.
 @torch.library.custom_op("argonne::packed_matmul", mutates_args=())
-def _matmul(x: Tensor, packed: list[Tensor], method: str, rows: int, columns: int, backward: bool) -> Tensor:
-    weight = unpack(packed, method, rows, columns, x.dtype)
-    return x @ (weight if backward else weight.T)
+def _matmul(x: Tensor, packed: list[Tensor], method: str, width: int, backward: bool) -> Tensor:
+    """`x` times the packed matrix's transpose, or `backward` times the matrix itself. `width` is the result's."""
+    if backward:
+        return x @ unpack(packed, method, x.shape[-1], width, x.dtype)
+    return x @ unpack(packed, method, width, x.shape[-1], x.dtype).T
 
 
-@_matmul.register_fake
-def _matmul_shape(x: Tensor, packed: list[Tensor], method: str, rows: int, columns: int, backward: bool) -> Tensor:
-    return x.new_empty(*x.shape[:-1], columns if backward else rows)
+_matmul.register_fake(lambda x, packed, method, width, backward: x.new_empty(*x.shape[:-1], width))
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, packed, *ctx.layout, ctx.is_backward = inputs
+    x, packed, ctx.method, _, ctx.is_backward = inputs
+    ctx.width = x.shape[-1]
     ctx.save_for_backward(*packed)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     packed = list(ctx.saved_tensors)
-    return _matmul(gradient, packed, *ctx.layout, not ctx.is_backward), [None] * len(packed), None, None, None, None
+    dx = _matmul(dy, packed, ctx.method, ctx.width, not ctx.is_backward)
+    return dx, [None] * len(packed), None, None, None
 
 
 _matmul.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 class QuantizedLinear(nn.Module):
-    """Takes over the weight, bias and LoRA adapter of `layer`. Once the weight has values, `quantize` packs it."""
+    """What a frozen linear layer becomes, with or without an adapter. Once the weight has values, call `quantize`."""
 
-    def __init__(self, layer: nn.Linear, method: str) -> None:
-        super().__init__()
-        self.in_features, self.out_features, self.method = layer.in_features, layer.out_features, method
-        self.weight, self.bias, self.adapter = layer.weight, layer.bias, getattr(layer, "adapter", None)
+    method: str
+    out_features: int
+    weight: Tensor
+    bias: Tensor | None
+    adapter: nn.Module
 
     def quantize(self) -> None:
         for index, tensor in enumerate(pack(self.weight, self.method)):
@@ -89,6 +92,9 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        y = _matmul(x, list(self.buffers(recurse=False)), self.method, self.out_features, self.in_features, False)
-        y = y if self.bias is None else y + self.bias.to(y.dtype)
-        return y if self.adapter is None else y + self.adapter(x)
+        y = _matmul(x, list(self.buffers(recurse=False)), self.method, self.out_features, False)
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)
+        if hasattr(self, "adapter"):
+            y = y + self.adapter(x)
+        return y

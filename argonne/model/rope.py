@@ -13,8 +13,10 @@ from argonne.model.config import ArgonneConfig, Yarn
 def rope_frequencies(config: ArgonneConfig, device: torch.device) -> Tensor:
     """Radians a position, for each pair of channels. Not a buffer, so that it stays in fp32 when the model is cast."""
     with torch.inference_mode(False):  # a table first made while generating must serve training too
-        frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-        if scaling := config.rope_scaling:  # slow frequencies are divided by the factor, and fast ones are kept
+        exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
+        frequencies = 1.0 / config.rope_theta**exponents
+        scaling = config.rope_scaling
+        if scaling:  # slow frequencies are divided by the factor, and fast ones are kept
             if isinstance(scaling, Yarn):
                 kept = _kept_by_yarn(scaling, config.head_dim, config.rope_theta)
             else:
@@ -31,6 +33,8 @@ def _kept_by_yarn(yarn: Yarn, head_dim: int, theta: float) -> Tensor:
         for turns in (yarn.beta_fast, yarn.beta_slow)
     )
     if yarn.truncate:
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, head_dim - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, head_dim - 1)
     return 1 - (torch.arange(head_dim // 2) - fast) / (slow - fast or 1e-3)

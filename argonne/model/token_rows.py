@@ -20,14 +20,17 @@ _CHUNK = 512
 def untrained_tokens(head: Tensor, candidates: Sequence[int]) -> tuple[int, ...]:
     """Those of `candidates` whose row in `head` [vocab, n_embd] is too close to another row, their mean, or zero."""
     chunks = head.split(_CHUNK)  # so that a 16-bit head is never whole in fp32
-    mean = sum(chunk.float().sum(0) for chunk in chunks) / torch.tensor(len(head))
-    limit = _TOO_CLOSE * (sum((chunk - mean).square().sum().item() for chunk in chunks) / len(head)) ** 0.5
+    mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(head)
+    variance = sum((chunk - mean).square().sum() for chunk in chunks) / len(head)
+    limit = _TOO_CLOSE * variance**0.5
     projection = torch.randn(head.shape[1], _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
     sketch = torch.cat([(chunk - mean) @ projection for chunk in chunks])
-    squares, found = sketch.square().sum(1), []
+    squares = sketch.square().sum(1)
+    found = []
     for ids in torch.tensor(candidates, dtype=torch.int64).split(_CHUNK):
         distances = torch.addmm(squares, sketch[ids], sketch.T, alpha=-2)  # squared, less a constant for each id
-        nearest = head[distances.scatter_(1, ids[:, None], torch.inf).min(1).indices]
+        distances.scatter_(1, ids[:, None], torch.inf)  # a row is not its own neighbour
+        nearest = head[distances.min(1).indices]
         rows = head[ids].float()
         gaps = torch.stack([rows - nearest, rows - mean, rows]).norm(dim=2)
         found += ids[gaps.amin(0) < limit].tolist()
@@ -49,23 +52,20 @@ class TokenRows(nn.Module):
 
 
 class EmbeddingWithRows(nn.Embedding):
-    """Takes over the weight of `layer`, under the same name."""
+    """What the embedding becomes when it is given trainable rows."""
 
-    def __init__(self, layer: nn.Embedding, adapter: TokenRows) -> None:
-        super().__init__(layer.num_embeddings, layer.embedding_dim, _weight=layer.weight)
-        self.weight, self.adapter = layer.weight, adapter
+    adapter: TokenRows
 
     def forward(self, ids: Tensor) -> Tensor:
         change = self.adapter.change_to(self.weight)
-        return super().forward(ids) + (ids[..., None] == self.adapter.ids).to(change.dtype) @ change
+        one_hot = ids[..., None] == self.adapter.ids
+        return super().forward(ids) + one_hot.to(change.dtype) @ change
 
 
 class LinearWithRows(nn.Linear):
-    """Takes over the weight of the head's `layer`, under the same name."""
+    """What the head's linear layer becomes when it is given trainable rows."""
 
-    def __init__(self, layer: nn.Linear, adapter: TokenRows) -> None:
-        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        self.weight, self.bias, self.adapter = layer.weight, layer.bias, adapter
+    adapter: TokenRows
 
     def logit_changes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens' ids, and what their rows add to the frozen logits: [..., len(ids)]."""

@@ -7,9 +7,9 @@ interleaves micro-batches, read another's. Or the code may no longer be that whi
 import copy
 import random
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,90 +22,16 @@ from argonne.console import warn
 from argonne.errors import UserError
 from argonne.model.build import build_model
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import parts_of, seeded, takes_inputs
+from argonne.model.edit import seeded
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
 from argonne.model.noise import fixed_logits, noise_for_weights, random_ids, same_logits
+from argonne.model.parts import can_cut, parts_of, takes_inputs
 from argonne.model.tuning import Tuning
 from argonne.plugin import PluginRecord, describe_error, reported
 
 _SHORT = 16  # tokens
-_ABSENT = object()
 _IN_ARGUMENTS = "Read inputs.ids, inputs.targets or inputs.embeddings, or pass it on in the hidden states."
-
-
-class _RefuseOthersParameters(TorchFunctionMode):
-    def __init__(self, name: str, others: dict[int, str]) -> None:
-        super().__init__()
-        self._name, self._others = name, others
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        for value in tree_leaves((args, kwargs)) if isinstance(result, Tensor) else ():
-            if id(value) in self._others:
-                raise UserError(
-                    f"{self._name} computes with {self._others[id(value)]}, which may lie on another stage. "
-                    f"{_IN_ARGUMENTS}"
-                )
-        return result
-
-
-@dataclass
-class _Part:
-    """Calls a part from the same state each time. What it leaves behind stays until then, for other parts to find."""
-
-    name: str
-    module: nn.Module
-    others: dict[int, str]  # the names of the other parts' parameters, by id
-    changes: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)  # where, the key, and its old value
-
-    def __call__(self, function: Callable[..., Tensor], arguments: tuple[Any, ...], ids: Tensor) -> list[Tensor]:
-        """Returns the output, followed by the added losses."""
-        self.undo()
-        modules = list(self.module.modules())
-        states: list[Any] = [names for own in modules for names in (vars(own), own._buffers, own._parameters)]
-        before = [(names, dict(names)) for names in states]
-        for names in states:
-            names.update({key: _copy_if_changeable(value) for key, value in names.items()})
-        arguments = tree_map_only(Tensor, torch.clone, arguments)  # it may write to them
-        added: list[AddedLoss] = []
-        weights = torch.ones(ids.shape) if self.module.training else None
-        try:
-            with seeded(0), adding_losses(weights, added), _RefuseOthersParameters(self.name, self.others):
-                output = function(*arguments)
-            return [output.detach().requires_grad_(output.requires_grad), *(loss.loss.detach() for loss in added)]
-        finally:
-            self.changes = [
-                (names, key, old.get(key, _ABSENT))
-                for names, old in before
-                for key in names.keys() | old.keys()
-                if names.get(key, _ABSENT) is not old.get(key, _ABSENT)
-            ]
-
-    def undo(self) -> None:
-        for names, key, old in self.changes:
-            names.pop(key, None)
-            names.update({} if old is _ABSENT else {key: old})
-        self.changes = []
-
-
-def _copy_if_changeable(value: Any) -> Any:
-    """State that a forward pass may change in place is copied, so that the original can be put back."""
-    if isinstance(value, nn.Parameter):  # a moving average, but not a teacher's large matrices
-        return copy.deepcopy(value) if not value.requires_grad and value.numel() <= 2**20 else value
-    if isinstance(value, Tensor):
-        return value.clone()
-    if isinstance(value, torch.Generator):
-        return torch.Generator(value.device).set_state(value.get_state())
-    return copy.deepcopy(value) if isinstance(value, random.Random | np.random.Generator) else value
-
-
-@dataclass(frozen=True)
-class _Call:
-    part: _Part
-    function: Callable[..., Tensor]
-    arguments: tuple[Any, ...]
-    results: list[Tensor]
 
 
 def check_parts(model: GPT, sublayers: Container[int] | None = None) -> bool:
@@ -113,21 +39,20 @@ def check_parts(model: GPT, sublayers: Container[int] | None = None) -> bool:
 
     With `sublayers`, which are indices in `parts_of`, the other attentions and MLPs are left out.
     """
-    failure = None
+    context = model.config.block_size
     affordable = max(_SHORT, min(256, 2 * 10**10 // model.config.parameter_count))
-    for time in dict.fromkeys([min(affordable, model.config.block_size), model.config.block_size]):
+    for time in sorted({min(affordable, context), context}):
         try:
             with noise_for_weights(model):
                 for training in (False, True):
                     with torch.set_grad_enabled(training):
-                        _check(model.train(training), _parts(model, sublayers), time)
+                        _compare_two_batches(model.train(training), sublayers, time)
             return True
         except UserError:
             raise
         except Exception as error:  # a layer may need the whole context, or a GPU
-            failure = error
-    assert failure is not None
-    warn(f"the model could not be tried for reading later tokens, since it fails on a CPU: {describe_error(failure)}")
+            failure = describe_error(error)
+    warn(f"the model could not be tried for reading later tokens, since it fails on a CPU: {failure}")
     return False
 
 
@@ -137,30 +62,35 @@ def check_source(config: ArgonneConfig, pipelined: bool) -> bool:
     It also refuses an edit to a method of the whole model that this run would not call. Returns whether the model is
     seen to run its blocks in turn, and no more.
     """
-    sizes = {"vocab_size": 64, "block_size": _SHORT, "n_embd": 8 * config.n_head, "head_dim": 8, "mlp_width": 16}
-    model = build_model(replace(config, **sizes), Tuning(), seed=0)  # type: ignore[arg-type]
+    narrow = replace(config, vocab_size=64, block_size=_SHORT, n_embd=8 * config.n_head, head_dim=8, mlp_width=16)
+    model = build_model(narrow, Tuning(), seed=0)
     if not check_parts(model):
         return False
-    ids, targets = (random_ids(model.config, 2, _SHORT, key) for key in ("ids", "targets"))
+    ids = random_ids(narrow, 2, _SHORT, "ids")
+    targets = random_ids(narrow, 2, _SHORT, "targets")
     with noise_for_weights(model.eval()), seeded(0):
         hidden, _ = model.hidden_states(ids, targets)
         logits = model.head(hidden)
-        if not _same(list(model(ids, targets)), [logits, F.cross_entropy(logits.mT, targets)]):
+        if not all(map(_close, model(ids, targets), [logits, F.cross_entropy(logits.mT, targets)])):
             raise UserError(
                 "GPT.forward is edited, but training runs the parts without it. Change the logits in Head.forward, "
                 "and the loss in a method Head.loss(x, inputs)."
             )
-        changed_last = torch.cat([ids[:, :-1], targets[:, -1:]], dim=1)
-        if model.causal and not _same([model(changed_last, ids)[0][:, :-1]], [logits[:, :-1]]):
+
+        other_logits, _ = model(torch.cat([ids[:, :-1], targets[:, -1:]], dim=1), ids)  # with another last token
+        if model.causal and not _close(other_logits[:, :-1], logits[:, :-1]):
             raise _not_causal("GPT.embed or GPT.hidden_states")
+
         inputs = model.embed(model.layer_inputs(ids, targets, None, None))
-        x = reduce(lambda x, block: block(x, inputs), model.blocks, inputs.embeddings)
-        in_turn = _same([hidden], [cast(Tensor, x)])
-        if pipelined and not in_turn:
-            raise UserError(
-                "GPT.hidden_states does more than run the blocks in turn, so stages can't share it. Move the change "
-                f"into the embedding, a block or the head, or use --pp 1. {_IN_ARGUMENTS}"
-            )
+        x: Any = inputs.embeddings
+        for block in model.blocks:
+            x = block(x, inputs)
+    in_turn = _close(hidden, x)
+    if pipelined and not in_turn:
+        raise UserError(
+            "GPT.hidden_states does more than run the blocks in turn, so stages can't share it. Move the change "
+            f"into the embedding, a block or the head, or use --pp 1. {_IN_ARGUMENTS}"
+        )
     return in_turn
 
 
@@ -186,34 +116,123 @@ def require_stored_logits(model: GPT, stored: PluginRecord | None) -> None:
         )
 
 
-def _check(model: GPT, parts: dict[int, _Part], time: int) -> None:
+class _Part(TorchFunctionMode):
+    """Runs a part from the same state each time. What it leaves behind stays until then, for other parts to find."""
+
+    def __init__(self, model: GPT, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.module = module
+        own = set(module.parameters())
+        self._others = {id(tensor): name for name, tensor in model.named_parameters() if tensor not in own}
+        self._changes: list[tuple[dict[str, Any], str, dict[str, Any]]] = []  # a state, a key, and the state before
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Refuse to compute with another part's parameter."""
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):
+            for value in tree_leaves((args, kwargs)):
+                if id(value) in self._others:
+                    raise UserError(
+                        f"{self.name} computes with {self._others[id(value)]}, which may lie on another stage. "
+                        f"{_IN_ARGUMENTS}"
+                    )
+        return result
+
+    def run(self, function: Callable[..., Tensor], arguments: tuple[Any, ...], weights: Tensor | None) -> list[Tensor]:
+        """Returns the output, followed by the added losses."""
+        self.undo()
+        states: list[Any] = []
+        for module in self.module.modules():
+            states += [vars(module), module._buffers, module._parameters]
+        before = [(state, dict(state)) for state in states]
+        for state in states:
+            state |= {key: _copy_if_changeable(value) for key, value in state.items()}
+        arguments = tree_map_only(Tensor, torch.clone, arguments)  # it may write to them
+        added: list[AddedLoss] = []
+        try:
+            with seeded(0), adding_losses(weights, added), self:
+                output = function(*arguments)
+        finally:
+            for state, old in before:
+                self._changes += [(state, key, old) for key in state | old if state.get(key) is not old.get(key)]
+        return [output.detach().requires_grad_(output.requires_grad), *(each.loss.detach() for each in added)]
+
+    def undo(self) -> None:
+        while self._changes:
+            state, key, old = self._changes.pop()
+            state.pop(key, None)
+            if key in old:
+                state[key] = old[key]
+
+
+def _copy_if_changeable(value: Any) -> Any:
+    """State that a forward pass may change in place is copied, so that the original can be put back."""
+    if isinstance(value, nn.Parameter) and (value.requires_grad or value.numel() > 2**20):
+        return value  # a small frozen one may be a moving average, but a teacher's matrices are not
+    if isinstance(value, nn.Parameter | torch.Generator | random.Random | np.random.Generator):
+        return copy.deepcopy(value)
+    if isinstance(value, Tensor):
+        return value.clone()
+    return value
+
+
+class _Call(NamedTuple):
+    name: str
+    repeat: Callable[[], list[Tensor]]
+    results: list[Tensor]
+    is_loss: bool = False
+
+
+def _calls(model: GPT, parts: dict[int, _Part], ids: Tensor, targets: Tensor) -> Iterator[_Call]:
+    """The model's forward pass, a part at a time."""
+    inputs = model.layer_inputs(ids, targets, None, None)
+    weights = torch.ones(ids.shape) if model.training else None
+    x = ids
+    for index, part in parts.items():
+        if part.name == "head" and model.training and hasattr(model.head, "loss"):
+            loss: Any = model.head.loss
+            run = partial(part.run, loss, (x, inputs), weights)
+            yield _Call(part.name, run, run(), is_loss=True)
+        run = partial(part.run, part.module, (x, inputs) if takes_inputs(model, index) else (x,), weights)
+        results = run()
+        yield _Call(part.name, run, results)
+        x = results[0]
+        if index == 0:
+            inputs = inputs._replace(embeddings=x)
+
+
+def _compare_two_batches(model: GPT, sublayers: Container[int] | None, time: int) -> None:
     """Run two batches that begin alike, and differ from some position on and in all their targets."""
-    ids, targets, changes = (random_ids(model.config, 3, time, key) for key in ("ids", "targets", "changes"))
-    shared = torch.arange(time) < torch.tensor([[1], [time // 2 - 1], [time - 1]])
     vocab = model.config.vocab_size
-    changes = 1 + changes % max(vocab - 1, 1)
+    ids, targets, draws = (random_ids(model.config, 3, time, key) for key in ("ids", "targets", "changes"))
+    shared = torch.arange(time) < torch.tensor([[1], [time // 2 - 1], [time - 1]])
+    shifts = 1 + draws % max(vocab - 1, 1)
+    other_ids = ids.where(shared, (ids + shifts) % vocab)
+    other_targets = (targets + shifts) % vocab
+
+    parts = {}
+    for index, (name, module) in enumerate(parts_of(model, can_cut)):
+        is_wanted = sublayers is None or index in sublayers or name in ("embedding", "head")
+        if module is not None and is_wanted:
+            parts[index] = _Part(model, name, module)
     try:
         first = list(_calls(model, parts, ids, targets))
-        other_ids, other_targets = ids.where(shared, (ids + changes) % vocab), (targets + changes) % vocab
         second = list(_calls(model, parts, other_ids, other_targets))
-        for one, other in zip(first, second, strict=True):  # by now the parts before it have run the second batch
-            if not _same(one.part(one.function, one.arguments, ids), one.results):
+        for one, other in zip(first, second, strict=True):
+            again = one.repeat()  # by now the parts before it have run the second batch
+            if len(again) != len(one.results) or not all(map(_close, again, one.results)):
                 raise UserError(
-                    f"{one.part.name} depends on more than its arguments and its own state, such as what another "
+                    f"{one.name} depends on more than its arguments and its own state, such as what another "
                     f"layer or a hook has kept. Under a pipeline that is another micro-batch's. {_IN_ARGUMENTS}"
                 )
-            other.part(other.function, other.arguments, ids)
+            output = one.results[0]
+            other_output = other.repeat()[0]
+            must_be_causal = model.causal and not one.is_loss and output.shape[:2] == ids.shape
+            if must_be_causal and not _close(output[shared], other_output[shared]):
+                raise _not_causal(one.name)
     finally:
         for part in parts.values():
             part.undo()
-    outputs = {
-        one.part.name: (one.results[0], other.results[0])
-        for one, other in zip(first, second, strict=True)
-        if one.function is one.part.module
-    }
-    for name, (output, other_output) in outputs.items() if model.causal else ():
-        if output.shape[:2] == ids.shape and not _same([output[shared]], [other_output[shared]]):
-            raise _not_causal(name)
 
 
 def _not_causal(name: str) -> UserError:
@@ -223,40 +242,7 @@ def _not_causal(name: str) -> UserError:
     )
 
 
-def _parts(model: GPT, sublayers: Container[int] | None) -> dict[int, _Part]:
-    units = parts_of(model)
-    for layer, block in enumerate(model.blocks):
-        if block._forward_hooks or block._forward_pre_hooks or "forward" in vars(block):  # its halves would skip those
-            units[2 * layer + 1 : 2 * layer + 3] = [(f"blocks.{layer}", block), ("", None)]
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    parts = {}
-    for index, (prefix, module) in enumerate(units):
-        is_wanted = sublayers is None or index in sublayers or prefix in ("embedding", "head")
-        if module is not None and is_wanted:
-            own = set(map(id, module.parameters()))
-            parts[index] = _Part(prefix, module, {key: name for key, name in names.items() if key not in own})
-    return parts
-
-
-def _calls(model: GPT, parts: dict[int, _Part], ids: Tensor, targets: Tensor) -> Iterator[_Call]:
-    """The model's forward pass, a part at a time."""
-    x, inputs = ids, model.layer_inputs(ids, targets, None, None)
-    for index, part in parts.items():
-        if part.module is model.head and model.training and hasattr(model.head, "loss"):
-            loss: Any = model.head.loss
-            yield _Call(part, loss, (x, inputs), part(loss, (x, inputs), ids))
-        arguments = (x, inputs) if takes_inputs(model, index) else (x,)
-        results = part(part.module, arguments, ids)
-        yield _Call(part, part.module, arguments, results)
-        x = results[0]
-        inputs = inputs._replace(embeddings=x) if index == 0 else inputs
-
-
-def _same(found: list[Tensor], expected: list[Tensor]) -> bool:
-    """Up to rounding, which may change with the other rows of a matmul."""
-
-    def close(a: Tensor, b: Tensor) -> bool:
-        size = float(b.detach().nan_to_num(0, 0, 0).float().square().mean().sqrt())
-        return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4 * size, equal_nan=True)
-
-    return len(found) == len(expected) and all(map(close, found, expected))
+def _close(found: Tensor, expected: Tensor) -> bool:
+    """Equal up to rounding, which may change with the other rows of a matmul."""
+    rms = expected.nan_to_num(0, 0, 0).float().square().mean().sqrt().item()
+    return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-4, atol=1e-4 * rms, equal_nan=True)

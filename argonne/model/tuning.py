@@ -33,5 +33,7 @@ class Tuning:
 
     def row_parameters(self, config: ArgonneConfig) -> dict[str, str]:
         """The parameters that hold the rows of `token_ids`, by the name of the matrix that each belongs to."""
-        matrices = [EMBEDDING] if config.tie_embeddings else [EMBEDDING, HEAD]
-        return {name: ROWS[name] for name in matrices if self.token_ids and not self.trains(name)}
+        rows = {name: ROWS[name] for name in ROWS if self.token_ids and not self.trains(name)}
+        if config.tie_embeddings:
+            rows.pop(HEAD, None)
+        return rows

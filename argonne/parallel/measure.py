@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from argonne.errors import UserError
 from argonne.model.build import apply_design, on_meta_device, table_names
-from argonne.model.edit import parts_of, takes_inputs
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
+from argonne.model.parts import parts_of, takes_inputs
 from argonne.planner.workload import EditedModel, EditedPart
 from argonne.plugin import describe_error
 

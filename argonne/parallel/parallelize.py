@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from argonne.errors import first_line
-from argonne.kernels import is_hooked, is_ours, is_stock, norms
+from argonne.kernels import norms
 from argonne.kernels.attention import cpu_attention, gpu_attention
 from argonne.kernels.cross_entropy import can_fuse
 from argonne.kernels.experts import FusedGroupedLinear, FusedMoE, has_plain_gathers
@@ -22,6 +22,7 @@ from argonne.model.build import Materializer, stored_tensors
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
+from argonne.model.parts import is_hooked, is_ours, is_stock
 from argonne.oom import oom_message
 from argonne.parallel.context_parallel import apply_cp, join_smears
 from argonne.parallel.devices import compute_dtype, tune_allocator

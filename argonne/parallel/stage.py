@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from argonne.batch import IGNORE
 from argonne.errors import UserError
-from argonne.kernels import is_stock
 from argonne.kernels.attention import block_mask, document_lengths
 from argonne.kernels.cross_entropy import (
     Softmax,
@@ -21,10 +20,11 @@ from argonne.kernels.cross_entropy import (
     softmax_with_gradient,
 )
 from argonne.model import gpt
-from argonne.model.edit import is_plain_block, tied_names
+from argonne.model.edit import tied_names
 from argonne.model.gpt import GPT, Block, KVCache, LayerInputs
 from argonne.model.losses import adding_losses
 from argonne.model.masks import is_causal
+from argonne.model.parts import is_plain_block, is_stock
 from argonne.parallel.context_parallel import chunk_of
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import Placement

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from argonne.kernels.cross_entropy import head_loss, linear_cross_entropy, softmax_with_gradient
+from argonne.kernels.cross_entropy import fused_head_loss, head_loss, softmax_with_gradient
 from argonne.model.config import chunk_rows
 from argonne.model.gpt import IGNORE, Head
 from tests.model.models import assert_close, each_kind, loss_and_gradients, random_ids, tiny_gpt
@@ -22,9 +24,8 @@ def head_inputs(rows, vocab, ignored=0.0, device="cpu"):
 
 
 def check_against_cross_entropy(hidden, weight, targets, padding=0, skip_unlabelled=False):
-    chunked = linear_cross_entropy(
-        hidden, weight, F.pad(weight, (0, 0, 0, padding)), targets, 0.25, skip_unlabelled=skip_unlabelled
-    )
+    output = SimpleNamespace(weight=weight, padded_weight=F.pad(weight, (0, 0, 0, padding)))
+    chunked = fused_head_loss(output, hidden, targets, 0.25, skip_unlabelled=skip_unlabelled)
     plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum") / 4
     results = [(loss, *torch.autograd.grad(3 * loss, (hidden, weight))) for loss in (chunked, plain)]
     assert_close(*results)
@@ -52,7 +53,7 @@ def test_the_full_logits_never_exist():
 
     hidden, weight, targets = head_inputs(1100, WIDE)
     with Sizes():
-        linear_cross_entropy(hidden, weight, weight, targets).backward()
+        fused_head_loss(SimpleNamespace(weight=weight), hidden, targets).backward()
     assert max(sizes) == chunk_rows(WIDE, False) * WIDE < 1100 * WIDE / 2
 
 
@@ -62,7 +63,7 @@ def test_a_frozen_side_leaves_the_others_gradient_unchanged(frozen):
     sides[frozen].requires_grad_(False)
     (hidden, weight), trained = sides, sides[1 - frozen]
     plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    chunked = linear_cross_entropy(hidden, weight, weight, targets)
+    chunked = fused_head_loss(SimpleNamespace(weight=weight), hidden, targets)
     assert_close(torch.autograd.grad(chunked, trained), torch.autograd.grad(plain, trained))
 
 

@@ -102,7 +102,7 @@ EDITS = {
     "GPT.hidden_states": on_result(first_bent),
 }
 OF_EXPERTS = {"MoE.dispatch": BEND, "MoE.combine": BEND}
-TESTED_APART = {"KVCache.__init__", "KVCache.extend", "GPT.forward"}
+TESTED_APART = {"GPT.forward"}
 
 
 def apply(monkeypatch, name, edit=None):
