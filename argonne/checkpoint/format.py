@@ -1,12 +1,13 @@
 """What a run stores: its checkpoints' names and headers, and its logs. This does not import torch."""
 
-import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from argonne.checkpoint.logs import LogEntry, scan_log
+from argonne.checkpoint.migrations import upgrade_header
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import TEMPORARY, remove, unused_name
@@ -18,8 +19,6 @@ from argonne.records import from_dict
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-
-LogEntry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,11 @@ class Header:
 
     @staticmethod
     def from_stored(stored: dict[str, Any], path: Path) -> "Header":
-        if (version := stored["format_version"]) > FORMAT_VERSION:
+        version = stored["format_version"]
+        if version > FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, and this Argonne reads up to {FORMAT_VERSION}. Upgrade it.")
-        header = from_dict(Header, {name: stored[name] for name in Header.__dataclass_fields__ if name in stored})
-        if "recipe" in header.state:  # until format 3, each format had one recipe
-            header.state["recipe"] = {"recipe_version": version} | header.state["recipe"]
-        return header
+        upgrade_header(stored)
+        return from_dict(Header, {name: stored[name] for name in Header.__dataclass_fields__ if name in stored})
 
 
 def checkpoint_path(out: Path, step: int, sharded: bool) -> Path:
@@ -83,13 +81,8 @@ def list_checkpoints(out: Path) -> dict[int, Path]:
 
 
 def read_log(out: Path, name: str) -> list[LogEntry]:
-    """The entries of `metrics`, `samples` or `events`. A line that a kill cut short is left out."""
-    path, entries = out / f"{name}.jsonl", []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            entries.append(json.loads(line))
-        except ValueError:
-            continue
+    """The intact entries of `metrics`, `samples`, `events` or `parent`."""
+    entries, _ = scan_log(out / f"{name}.jsonl")
     return entries
 
 
@@ -98,10 +91,10 @@ def latest(entries: Iterable[LogEntry]) -> LogEntry:
     return {key: value for entry in entries for key, value in entry.items()}
 
 
-def prune(out: Path, keep: int, spared: Collection[int]) -> None:
+def prune(out: Path, keep: int, spared: Container[int]) -> None:
     """Keep the newest `keep`, the steps in `spared`, and any that is being uploaded. 0 keeps all."""
-    for step, path in list(list_checkpoints(out).items())[keep:] if keep else []:
-        if step not in spared and not is_held(path) and is_checkpoint(path):
+    for step, path in list(list_checkpoints(out).items())[keep:]:
+        if keep and step not in spared and not is_held(path) and is_checkpoint(path):
             # Renamed first, so that a kill can't leave half of a folder under a good name.
             remove(path.rename(path.with_name(f".{path.name}.pruned{TEMPORARY}")))
 

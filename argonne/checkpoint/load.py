@@ -1,6 +1,7 @@
 """Verifying and opening a checkpoint, or any other `MODEL` that a user names. Tensors are read only on access."""
 
 import json
+import math
 import pickle
 import zipfile
 import zlib
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,16 +62,15 @@ class Checkpoint:
     header: Header
     weights: Mapping[str, Tensor]
     optimizer: Mapping[str, Tensor]  # under keys such as `NAME/exp_avg`
+    checksums: dict[str, int] = field(default_factory=dict)  # of a folder's files, by name
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Open a checkpoint with lazy tensors, which `verify` checks. Only tensors and plain data are unpickled."""
     with _damage_reported(path):
         if path.is_dir():
-            manifest = _read_manifest(path)
-            files = [path / Path(name).name for name in manifest["files"]]
-            return Checkpoint(path, Header.from_stored(manifest, path), *join_parts(files))
-        _check_entries(path, range(0))
+            return _read_folder(path)
+        _check_zip(path, tensors=0)
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError as error:
@@ -89,13 +89,12 @@ def verify(checkpoint: Checkpoint, weights_only: bool = False) -> Checkpoint:
         files = path.iterdir() if path.is_dir() else [path]
         log_if_large(f"checking {path}", sum(file.stat().st_size for file in files))
         if path.is_file():  # torch numbers the tensors in the order that it meets them, and the weights come first
-            _check_entries(path, range(len(checkpoint.weights) + (0 if weights_only else len(checkpoint.optimizer))))
+            _check_zip(path, len(checkpoint.weights) if weights_only else math.inf)
             return checkpoint
-        stored = _read_manifest(path)["files"]
-        names = [name for name in stored if not (weights_only and name.startswith("optimizer"))]
-        found = _checksummer.get(checksums)([path / Path(name).name for name in names])
+        names = [name for name in checkpoint.checksums if not (weights_only and name.startswith("optimizer"))]
+        found = _checksummer.get(checksums)([path / name for name in names])
         for name, crc in zip(names, found, strict=True):
-            if crc != stored[name]:
+            if crc != checkpoint.checksums[name]:
                 raise ValueError(f"{name} fails its checksum")
     return checkpoint
 
@@ -110,11 +109,11 @@ def verifying_with(checksummer: Checksummer) -> Iterator[None]:
         _checksummer.reset(token)
 
 
-def newest_checkpoint(out: Path, *, before: int | None = None, resuming: bool = True) -> Checkpoint | None:
+def newest_checkpoint(out: Path, *, before: float = math.inf, resuming: bool = True) -> Checkpoint | None:
     """The newest intact checkpoint. If `resuming`, newer damaged ones are renamed, so that none is overwritten."""
     damaged: dict[Path, Damaged] = {}
     for step, path in list_checkpoints(out).items():
-        if before is not None and step >= before:
+        if step >= before:
             continue
         try:
             checkpoint = verify(read_checkpoint(path), weights_only=not resuming)
@@ -125,10 +124,8 @@ def newest_checkpoint(out: Path, *, before: int | None = None, resuming: bool = 
             kept = f" It is kept as {set_aside(other, 'damaged').name}." if resuming else ""
             warn(f"{damage}{kept} Using step {step} instead.")
         return checkpoint
-    if damaged:
-        raise Damaged(
-            f"{next(iter(damaged.values()))} {out} has no intact checkpoint. To start again, use another --out."
-        )
+    for damage in damaged.values():
+        raise Damaged(f"{damage} {out} has no intact checkpoint. To start again, use another --out.")
     return None
 
 
@@ -146,22 +143,25 @@ def checksum(path: Path) -> int:
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "checksum"}).encode())
+    """Of all its keys but `checksum`, which is added last."""
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["checksum"] != manifest_checksum(manifest):
+def _read_folder(path: Path) -> Checkpoint:
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    if manifest.pop("checksum") != manifest_checksum(manifest):
         raise ValueError(f"{MANIFEST} fails its checksum")
-    return manifest
+    files = {Path(name).name: crc for name, crc in manifest["files"].items()}  # so that none lies outside the folder
+    weights, optimizer = join_parts([path / name for name in files])
+    return Checkpoint(path, Header.from_stored(manifest, path), weights, optimizer, files)
 
 
-def _check_entries(path: Path, tensors: range) -> None:
-    """Check the zip's CRCs by reading its entries. Tensors whose number is not in `tensors` are skipped."""
+def _check_zip(path: Path, tensors: float) -> None:
+    """Check the zip's CRCs by reading its entries. Of its tensors, only so many of the first are read."""
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
             number = entry.filename.rpartition("/data/")[2]
-            if not number.isdigit() or int(number) in tensors:
+            if not number.isdigit() or int(number) < tensors:
                 with archive.open(entry) as file:
                     while file.read(_BLOCK):
                         pass
@@ -219,7 +219,8 @@ def open_model(
 
 
 def refuse_edited(checkpoint: Checkpoint) -> None:
-    if checkpoint.header.edited and (plugin := checkpoint.header.plugin):
+    plugin = checkpoint.header.plugin
+    if plugin and checkpoint.header.edited:
         raise UserError(
             f"{checkpoint.path} holds a model that edit_model in {plugin.name} has changed, and a checkpoint stores no "
             "code. Give that plugin with --plugin, or in Python with plugin=."
@@ -229,12 +230,14 @@ def refuse_edited(checkpoint: Checkpoint) -> None:
 def locate(source: str | Path, check: bool = True) -> Checkpoint | Path:
     """Our checkpoint at `source`, or else the path to import from. A run's folder means its newest intact one."""
     path = Path(source).expanduser()
-    if path.is_dir() and (checkpoints := list_checkpoints(path)):
+    checkpoints = list_checkpoints(path)
+    if checkpoints:
         try:
             return newest_checkpoint(path, resuming=False) or path
         except NotArgonneCheckpoint:
             return checkpoints[max(checkpoints)]
-    sharded = (path / MANIFEST).exists() and (is_checkpoint(path) or not _is_hf_folder(path))
+    is_hf_folder = (path / "config.json").exists() or is_adapter(path)
+    sharded = (path / MANIFEST).exists() and (is_checkpoint(path) or not is_hf_folder)
     if sharded or (path.is_file() and (path.suffix == ".pth" or zipfile.is_zipfile(path))):
         try:
             checkpoint = read_checkpoint(path)
@@ -244,17 +247,15 @@ def locate(source: str | Path, check: bool = True) -> Checkpoint | Path:
     return path / "final" if (path / "final" / "config.json").exists() else path
 
 
-def _is_hf_folder(path: Path) -> bool:
-    return (path / "config.json").exists() or is_adapter(path)
-
-
 def model_of(checkpoint: Checkpoint, check: bool) -> SavedModel:
     """The model in a checkpoint. A fine-tune's trained weights are merged into its base model."""
-    header, trained = checkpoint.header, checkpoint.weights
+    header = checkpoint.header
+    trained = checkpoint.weights
+    seed = header.settings.get("seed", 0)
     if header.origin is None or header.tuning.unfrozen is None:
-        return SavedModel(header.config, trained, header.tokenizer, header.settings.get("seed", 0), header.plugin)
+        return SavedModel(header.config, trained, header.tokenizer, seed, header.plugin)
     _, base = open_origin(header.origin, checkpoint.path.parent, check)
-    base = grow_vocabulary(base, header.tokenizer, header.settings["seed"])
+    base = grow_vocabulary(base, header.tokenizer, seed)
     return merge(SavedModel(header.config, base.weights, base.tokenizer), trained, header.tuning, header.tokenizer)
 
 
@@ -273,7 +274,8 @@ def open_origin(origin: Origin, run: Path, check: bool) -> tuple[str, SavedModel
 
 def keep_origin(origin: Origin, run: Path) -> None:
     """Give a fine-tune its own copy of a base that Argonne wrote, since our commands may prune or replace that one."""
-    kept, source = kept_base(run, origin.fingerprint), Path(origin.source)
+    kept = kept_base(run, origin.fingerprint)
+    source = Path(origin.source)
     if kept.exists() and open_origin(origin, run, check=True)[0] == str(kept):
         return
     ours = is_checkpoint(source) or is_export(source) or (is_adapter(source) and is_ours(source))

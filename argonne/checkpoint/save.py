@@ -3,8 +3,9 @@
 import json
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -39,23 +40,31 @@ class AsyncSaver:
     """
 
     def __init__(self, out: Path, group: Group, size: int, sharded: bool) -> None:
-        self._out, self._group, self._size, self._sharded = out, group, size, sharded
+        self._out = out
+        self._group = group
+        self._size = size
+        self._sharded = sharded
         self.seconds = 0.0  # that the last save took, which every rank learns
-        self._began = 0.0
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] = self._thread.submit(lambda: None)  # starts the thread while memory is plentiful
 
     def save(self, header: Header, weights: Tensors, optimizer: Tensors, on_written: Callable[[Path], None]) -> None:
         """Returns once the tensors are copied to the host. `on_written` is called later, on rank 0."""
         self.wait()
-        self._began = time.monotonic()
-        try:
-            copies = _on_host(weights), _on_host(optimizer)
-        except (RuntimeError, MemoryError):  # no room for a copy, so training waits for the disk this once
-            copies = None
-        weights, optimizer = copies or (weights, optimizer)
-        self._saving = self._thread.submit(self._write, header, weights, optimizer, on_written)
-        if copies is None:
+        began = time.monotonic()
+        copied = False
+        with suppress(RuntimeError, MemoryError):
+            weights, optimizer = _on_host(weights), _on_host(optimizer)
+            copied = True
+
+        def write() -> None:
+            path = self._write(header, weights, optimizer)
+            self.seconds = time.monotonic() - began
+            if self._group.rank == 0:
+                on_written(path)
+
+        self._saving = self._thread.submit(write)
+        if not copied:  # there was no room, so training waits for the disk this once
             self.wait()
 
     def wait(self, timeout: float | None = None) -> None:
@@ -66,67 +75,67 @@ class AsyncSaver:
     def busy(self) -> bool:
         return not self._saving.done()
 
-    def _write(self, header: Header, weights: Tensors, optimizer: Tensors, on_written: Callable[[Path], None]) -> None:
+    def _write(self, header: Header, weights: Tensors, optimizer: Tensors) -> Path:
+        group = self._group
         path = checkpoint_path(self._out, header.step, self._sharded)
         parts = path.with_name(f".{path.name}.parts{TEMPORARY}")
-        alone = not self._sharded and not any(self._group.all_gather_object(bool(weights))[1:])
+        others_have_tensors = any(group.all_gather_object(bool(weights))[1:])
         checksums: dict[str, int] = {}
-        if not alone:  # else rank 0 holds every tensor, and writes the .pth from memory
-            checksums = self._on_all_ranks(path, parts, lambda: self._write_parts(parts, weights, optimizer))
+        if self._sharded or others_have_tensors:  # else rank 0 writes the .pth from memory
+            with self._failing_together(path, parts):
+                own = self._write_parts(parts, weights=weights, optimizer=optimizer)
+            for other in group.all_gather_object(own):
+                checksums |= other
 
-        def finish() -> None:
-            if self._group.rank == 0 and self._sharded:
+        with self._failing_together(path, parts):
+            if group.rank == 0 and self._sharded:
                 _write_manifest(parts, header, checksums)
                 publish(parts, path)
-            elif self._group.rank == 0:
-                tensors = (weights, optimizer) if alone else join_parts([parts / name for name in checksums])
-                _write_pth(path, header, *tensors)
+            elif group.rank == 0:
+                if others_have_tensors:
+                    weights, optimizer = join_parts([parts / name for name in checksums])
+                _write_pth(path, header, weights, optimizer)
                 remove(parts)
+        return path
 
-        self._on_all_ranks(path, parts, finish)
-        self.seconds = time.monotonic() - self._began
-        if self._group.rank == 0:
-            on_written(path)
-
-    def _write_parts(self, folder: Path, weights: Tensors, optimizer: Tensors) -> dict[str, int]:
+    def _write_parts(self, folder: Path, **tensors_by_kind: Tensors) -> dict[str, int]:
         folder.mkdir(exist_ok=True)
         checksums = {}
-        for kind, tensors in (("weights", weights), ("optimizer", optimizer)):
+        for kind, tensors in tensors_by_kind.items():
             if tensors:
                 path = folder / f"{kind}-{self._group.rank:05}.safetensors"
                 save_file(dict(tensors), path)
-                if self._sharded:
+                checksums[path.name] = 0
+                if self._sharded:  # else it is only on its way into the .pth
                     sync(path)
-                checksums[path.name] = checksum(path) if self._sharded else 0
+                    checksums[path.name] = checksum(path)
         return checksums
 
-    def _on_all_ranks(self, path: Path, parts: Path, write: Callable[[], dict[str, int] | None]) -> dict[str, int]:
-        """Call `write`, and merge what it returned on every rank. A disk error on one rank is raised on all."""
-        outcome: dict[str, int] | str
+    @contextmanager
+    def _failing_together(self, path: Path, parts: Path) -> Iterator[None]:
+        """A disk error on one rank is raised on all, once the parts are removed."""
+        failure = None
         try:
-            outcome = write() or {}
+            yield
         except (OSError, SafetensorError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             if isinstance(cause, RuntimeError) and oom_message(cause):
                 raise
-            outcome = getattr(cause, "strerror", None) or str(cause)
-        checksums: dict[str, int] = {}
-        for other in self._group.all_gather_object(outcome):
-            if isinstance(other, str):
-                if self._group.rank == 0:
-                    remove(parts)
-                self._group.all_gather_object(None)  # a barrier, so that no rank exits before they are removed
-                raise RunFailed(self._explain(path, other))
-            checksums |= other
-        return checksums
+            failure = getattr(cause, "strerror", None) or str(cause) or repr(cause)
+        for reason in filter(None, self._group.all_gather_object(failure)):
+            if self._group.rank == 0:
+                remove(parts)
+            self._group.all_gather_object(None)  # a barrier
+            raise RunFailed(self._explain(path, reason))
 
     def _explain(self, path: Path, cause: str) -> str:
         older = ", ".join(path.name for path in list(list_checkpoints(self._out).values())[1:])
+        unneeded = f" (a resume does not need {older})" if older else ""
+        needed = self._size if self._sharded else 2 * self._size
         return (
             f"{path} could not be written ({cause}). Earlier checkpoints are intact. A save needs up to "
-            f"{format_bytes(self._size * (1 if self._sharded else 2))}, and the disk shows "
-            f"{format_bytes(free_space(self._out))} free. Free that much of the disk or the quota"
-            f"{f' (a resume does not need {older})' if older else ''}, then run the same command again."
+            f"{format_bytes(needed)}, and the disk shows {format_bytes(free_space(self._out))} free. "
+            f"Free that much of the disk or the quota{unneeded}, then run the same command again."
         )
 
 
@@ -136,12 +145,11 @@ def copy_checkpoint(checkpoint: Checkpoint, header: Header, out: Path) -> Path:
     path = checkpoint_path(out, header.step, sharded=source.is_dir())
     try:
         if source.is_dir():
-            checksums = json.loads((source / MANIFEST).read_bytes())["files"]
             with atomic(path) as temporary:
                 temporary.mkdir()
-                for name in (Path(name).name for name in checksums):
+                for name in checkpoint.checksums:
                     shutil.copyfile(source / name, temporary / name)
-                _write_manifest(temporary, header, checksums)
+                _write_manifest(temporary, header, checkpoint.checksums)
         else:
             _write_pth(path, header, checkpoint.weights, checkpoint.optimizer)
     except (OSError, RuntimeError) as error:

@@ -17,6 +17,7 @@ from typing import Literal
 import yaml
 
 from argonne.checkpoint.format import list_checkpoints, read_log
+from argonne.checkpoint.migrations import seal_released_settings
 from argonne.console import format_bytes, format_duration, log, plural, printable, warn
 from argonne.data.chat.conversations import Conversations
 from argonne.data.readers.tasks import load_tasks
@@ -38,7 +39,7 @@ from argonne.records import from_dict
 from argonne.settings.flags import Flags, given, group, only
 from argonne.settings.options import FinetuneOptions, MachineOptions, ModelOptions, SharedOptions
 from argonne.training.job import Intervals, Job, checkpoint_size, workload
-from argonne.training.run_dir import RunState, keep_shorter_run, seal_released_settings, write_plan
+from argonne.training.run_dir import RunState, keep_shorter_run, write_plan
 
 _COMPILE_SECONDS = {"cpu": 60, "cuda": 30}  # what compiling must save over a run to be on by default
 

@@ -2,74 +2,70 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
 from argonne.console import format_bytes, format_count, format_duration
-from argonne.reporting.charts import format_number
-from argonne.reporting.runs import Run
+from argonne.reporting.axes import Show, format_logged, format_number
+from argonne.reporting.runs import Run, names_under
 
 NOT_SET = "–"
 
-_SUMMARY: dict[str, tuple[str, Callable[[float], str]]] = {
-    "Tokens": ("tokens", format_count),
-    "Loss": ("loss", format_number),
-    "Val. loss": ("val_loss", format_number),
-    "Bits/byte": ("val_bpb", format_number),
-    "Tokens/s": ("tokens_per_s", format_count),
-    "Peak memory": ("peak_memory", format_bytes),
-    "Time": ("elapsed_s", format_duration),
+_SUMMARY: dict[str, tuple[str, Show]] = {
+    "tokens": ("Tokens", format_count),
+    "loss": ("Loss", format_number),
+    "val_loss": ("Val. loss", format_number),
+    "val_bpb": ("Bits/byte", format_number),
+    "tokens_per_s": ("Tokens/s", format_count),
+    "peak_memory": ("Peak memory", format_bytes),
+    "elapsed_s": ("Time", format_duration),
 }
-_PRINTED = ("Tokens", "Val. loss", "Bits/byte")
 _HOLD_OUT_SETTINGS = ("val_data", "data", "mix", "text_column", "dedup", "skip_documents", "max_documents")
 
 
-def summarize(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """The summary table's columns by heading, with a cell for each run. A task's cell holds acc / acc_norm."""
+def summarize(runs: Sequence[Run], keys: Iterable[str] = _SUMMARY) -> dict[str, list[str]]:
+    """The summary table's columns by heading, with a cell for each run."""
     columns = {
-        heading: [_cell(_result(run, key), bool(run.curves[key].points), show) for run in runs]
-        for heading, (key, show) in _SUMMARY.items()
+        "Run": [run.name for run in runs],
+        "Status": [run.status for run in runs],
+        "Step": [f"{run.step:,}" for run in runs],
     }
-    for name in task_names(runs):
-        columns[f"{name} acc / norm"] = [
-            " / ".join(_cell(run.tasks[name][key].last, True, "{:.3f}".format) for key in ("acc", "acc_norm"))
-            if name in run.tasks
-            else NOT_SET
-            for run in runs
-        ]
+    for key in keys:
+        heading, show = _SUMMARY[key]
+        columns[heading] = [_cell(run, [key], show) for run in runs]
+    for name in names_under("tasks", runs):
+        accuracies = [f"tasks/{name}/acc", f"tasks/{name}/acc_norm"]
+        columns[f"{name} acc / norm"] = [_cell(run, accuracies, "{:.3f}".format) for run in runs]
     if not all(run.causal for run in runs):
         columns["Causal"] = ["yes" if run.causal else "not causal" for run in runs]
     return columns
 
 
-def task_names(runs: Sequence[Run]) -> list[str]:
-    return list(dict.fromkeys(name for run in runs for name in run.tasks))
-
-
 def compare_settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The settings that differ, with a value for each run, and the shared ones. Runs without settings are ignored."""
-    differing, shared = {}, {}
+    differing = {}
+    shared = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
-        values = {_setting(run.settings.get(key)) for run in runs if run.settings}
+        values = {_setting(run, key) for run in runs if run.settings}
         if len(values) == 1:
             shared[key] = values.pop()
         elif key != "out":  # shown already, as the run's name
-            differing[key] = [_setting(run.settings.get(key)) for run in runs]
+            differing[key] = [_setting(run, key) for run in runs]
     return differing, shared
 
 
-def ranked(runs: Sequence[Run]) -> list[tuple[int | None, Run]]:
-    """Best first, by the latest validation. Equal runs share a rank.
+def ranked(runs: Sequence[Run]) -> dict[Run, int | None]:
+    """Each run's rank by the latest validation, best first. Equal runs share a rank.
 
     One with no finite result has none, and nor has one whose model reads later tokens.
     """
-    validated = [run for run in runs if run.curves["val_loss"].last is not None]
-    key = "val_bpb" if all(run.curves["val_bpb"].last is not None for run in validated) else "val_loss"
-    values = [run.curves[key].last if run.causal else None for run in runs]
-    known = sorted(value for value in values if value is not None)
-    ranks = [None if value is None else known.index(value) + 1 for value in values]
-    return sorted(zip(ranks, runs, strict=True), key=lambda pair: pair[0] or math.inf)
+    validated = [run for run in runs if math.isfinite(run.curves["val_loss"].last)]
+    key = "val_bpb" if all(math.isfinite(run.curves["val_bpb"].last) for run in validated) else "val_loss"
+    scores = {run: run.curves[key].last if run.causal else math.inf for run in runs}
+    known = sorted(filter(math.isfinite, scores.values()))
+    best_first = sorted(runs, key=scores.__getitem__)
+    return {run: known.index(scores[run]) + 1 if scores[run] in known else None for run in best_first}
 
 
 def validation_differences(runs: Sequence[Run]) -> list[str]:
@@ -81,54 +77,68 @@ def validation_differences(runs: Sequence[Run]) -> list[str]:
 
 def ranking_table(runs: Sequence[Run]) -> str:
     """The ranking as plain text, with a row for each run and a column for each setting that differs."""
-    ranks, runs = zip(*ranked(runs), strict=True)
-    columns = [
-        ["Rank", *(str(rank or NOT_SET) for rank in ranks)],
-        ["Run", *(run.name for run in runs)],
-        ["Status", *(run.status for run in runs)],
-        ["Step", *(f"{run.step:,}" for run in runs)],
-        *([head, *cells] for head, cells in summarize(runs).items() if head in _PRINTED or head not in _SUMMARY),
-        *([key, *values] for key, values in compare_settings(runs)[0].items()),
-    ]
-    columns = [[_on_one_line(cell) for cell in column] for column in columns]
-    padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
+    ranks = ranked(runs)
+    differing, _ = compare_settings(list(ranks))
+    columns = {"Rank": [str(rank or NOT_SET) for rank in ranks.values()]}
+    columns |= summarize(list(ranks), ["tokens", "val_loss", "val_bpb"]) | differing
+    padded = []
+    for heading, cells in columns.items():
+        texts = [_on_one_line(text) for text in (heading, *cells)]
+        width = max(map(len, texts))
+        padded.append([text.ljust(width) for text in texts])
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
 def ranking_json(runs: Sequence[Run]) -> str:
     differing, _ = compare_settings(runs)
-    entries = [
-        {"rank": rank, "name": run.name, "folder": str(run.folder), "status": run.status, "step": run.step}
-        | {key: _whole(_result(run, key)) for key, _ in _SUMMARY.values()}
-        | {"tasks": {name: {key: _whole(it.last) for key, it in task.items()} for name, task in run.tasks.items()}}
-        | ({} if run.causal else {"causal": False})
-        | {"differences": {key: run.settings.get(key) for key in differing}, "settings": run.settings}
-        for rank, run in ranked(runs)
-    ]
-    return json.dumps(entries, default=str)  # YAML has dates
+    entries = []
+    for run, rank in ranked(runs).items():
+        entry: dict[str, Any] = {
+            "rank": rank,
+            "name": run.name,
+            "folder": run.folder,
+            "status": run.status,
+            "step": run.step,
+            **_as_json(run, _SUMMARY),
+            "tasks": {
+                name: _as_json(run, ["acc", "acc_norm", "examples"], f"tasks/{name}/")
+                for name in names_under("tasks", [run])
+            },
+            "differences": {key: run.settings.get(key) for key in differing},
+            "settings": run.settings,
+        }
+        if not run.causal:
+            entry["causal"] = False
+        entries.append(entry)
+    return json.dumps(entries, default=str)  # for the folder, and for YAML's dates
 
 
-def _result(run: Run, key: str) -> float | None:
+def _result(run: Run, key: str) -> float:
     """The median speed, the highest memory, and the latest of the rest."""
-    curve = run.curves[key]
-    if key in ("tokens_per_s", "peak_memory") and (values := curve.values()):
-        return median(values) if key == "tokens_per_s" else max(values)
-    return curve.last
+    values = run.curves[key].finite().values()
+    if values and key == "tokens_per_s":
+        return median(values)
+    if values and key == "peak_memory":
+        return max(values)
+    return run.curves[key].last
 
 
-def _cell(value: float | None, logged: bool, show: Callable[[float], str]) -> str:
-    return show(value) if value is not None else "not finite" if logged else NOT_SET
+def _cell(run: Run, keys: list[str], show: Show) -> str:
+    return " / ".join(format_logged(_result(run, key), show) for key in keys if run.curves[key]) or NOT_SET
 
 
-def _whole(value: float | None) -> float | None:
-    """Curves hold floats, but a count should read as one."""
-    return int(value) if value is not None and value.is_integer() else value
+def _as_json(run: Run, keys: Iterable[str], prefix: str = "") -> dict[str, float | None]:
+    results = {key: _result(run, prefix + key) for key in keys}
+    return {key: value if math.isfinite(value) else None for key, value in results.items()}
 
 
-def _setting(value: Any) -> str:
+def _setting(run: Run, key: str) -> str:
+    value = run.settings.get(key)
+    if value in (None, []):
+        return NOT_SET
     if isinstance(value, list):
-        return ", ".join(map(str, value)) or NOT_SET
-    return NOT_SET if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        return ", ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _on_one_line(text: str) -> str:

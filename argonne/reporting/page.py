@@ -8,9 +8,9 @@ import jinja2
 from markupsafe import Markup
 
 from argonne.console import format_bytes, printable
-from argonne.reporting.charts import Chart, Frame, Series, draw_chart, draw_timeline
-from argonne.reporting.compare import compare_settings, summarize, task_names
-from argonne.reporting.runs import Run, Sample
+from argonne.reporting.charts import Chart, Frame, Note, Series, TimelineChart
+from argonne.reporting.compare import compare_settings, summarize
+from argonne.reporting.runs import Run, names_under
 
 MOST_SAMPLED_STEPS = 30
 MOST_EVENTS = 200
@@ -28,10 +28,10 @@ def render_page(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    colours = {run.name: _colour(number) for number, run in enumerate(runs)}
+    colours = {run: _colour(number) for number, run in enumerate(runs)}
     wide, narrow = _charts(runs, colours)
     differing, shared = compare_settings(runs)
-    samples, sampled_steps = _samples_by_step(runs)
+    sampled_steps = sorted({step for run in runs for step in run.samples})
     events = [(run, event) for run in runs for event in run.events[-MOST_EVENTS:]]
     return environment.get_template("page.html.jinja").render(
         runs=runs,
@@ -40,59 +40,56 @@ def render_page(runs: Sequence[Run]) -> str:
         summary=summarize(runs),
         wide=wide,
         narrow=narrow,
-        timelines=[(run, draw_timeline(run.timeline)) for run in runs if run.timeline],
+        timelines=[(run, run.timeline[0], TimelineChart(run.timeline[1])) for run in runs if run.timeline],
         differing=differing,
         shared=shared,
         events=events,
         event_count=sum(len(run.events) for run in runs),
-        samples=samples,
+        shown_steps=_steps_to_show(sampled_steps, runs),
         sampled_steps=sampled_steps,
     )
 
 
-def _charts(runs: Sequence[Run], colours: dict[str, str]) -> tuple[list[Chart], list[Chart]]:
-    events = [(run.name, colours[run.name], event) for run in runs for event in run.events]
-    curves = [curve for run in runs for curve in (*run.curves.values(), *run.sources.values())]
-    ends = [curve.points[-1][0] for curve in curves if curve.points]
-    last_step = max([1, *ends, *(event.step for _, _, event in events)])
-    big, small = Frame(556, 250, last_step, events), Frame(258, 180, last_step, events)
+def _charts(runs: Sequence[Run], colours: dict[Run, str]) -> tuple[list[Chart], list[Chart]]:
+    """The wide charts and the narrow ones. One with nothing to draw is left out."""
+    events = [
+        Note(step, f"{run.name}, step {step:,}: {name}. {detail[:200]}".strip(), colours[run], name)
+        for run in runs
+        for step, name, detail in run.events
+    ]
+    last_step = max([1, *(run.step for run in runs), *(event.step for event in events)])
+    big = Frame(556, 250, last_step, events)
+    small = Frame(258, 180, last_step, events)
 
-    def each(column: str, note: str = "", dotted: bool = False) -> list[Series]:
-        return [Series(run.name + note, colours[run.name], run.curves[column], dotted) for run in runs]
+    def each(key: str, note: str = "", dotted: bool = False) -> list[Series]:
+        return [Series(run.name + note, colours[run], run.curves[key], dotted) for run in runs if run.curves[key]]
 
     wide = [
-        draw_chart("Loss", "nats per token", each("loss") + each("val_loss", " (validation)", dotted=True), big),
-        draw_chart("Validation", "bits per byte", each("val_bpb", dotted=True), big)
-        or draw_chart("Validation", "nats per token", each("val_loss", dotted=True), big),
+        Chart("Loss", "nats per token", each("loss") + each("val_loss", " (validation)", dotted=True), big),
+        Chart("Validation", "bits per byte", each("val_bpb", dotted=True), big),
     ]
+    if not wide[1].lines:
+        wide[1] = Chart("Validation", "nats per token", each("val_loss", dotted=True), big)
     narrow = [
-        draw_chart("Learning rate", "", each("lr"), small, from_zero=True),
-        draw_chart("Gradient norm", "before clipping", each("grad_norm"), small),
-        draw_chart("Speed", "tokens per second", each("tokens_per_s"), small, from_zero=True),
-        draw_chart("Memory", "peak, largest worker", each("peak_memory"), small, from_zero=True, show=format_bytes),
+        Chart("Learning rate", "", each("lr"), small, from_zero=True),
+        Chart("Gradient norm", "before clipping", each("grad_norm"), small),
+        Chart("Speed", "tokens per second", each("tokens_per_s"), small, from_zero=True),
+        Chart("Memory", "peak, largest worker", each("peak_memory"), small, from_zero=True, show=format_bytes),
     ]
-    for source in dict.fromkeys(source for run in runs for source in run.sources):
-        series = [Series(run.name, colours[run.name], run.sources[source], dotted=True) for run in runs]
-        narrow.append(draw_chart(source, "validation loss", series, small))
-    for name in task_names(runs):
+    for name in names_under("sources", runs):
+        narrow.append(Chart(name, "validation loss", each(f"sources/{name}/val_loss", dotted=True), small))
+    for name in names_under("tasks", runs):
         for key in ("acc", "acc_norm"):
-            scored = (run for run in runs if name in run.tasks)
-            series = [Series(run.name, colours[run.name], run.tasks[name][key], dotted=True) for run in scored]
-            narrow.append(draw_chart(name, key, series, small))
-    return [chart for chart in wide if chart], [chart for chart in narrow if chart]
+            narrow.append(Chart(name, key, each(f"tasks/{name}/{key}", dotted=True), small))
+    return [chart for chart in wide if chart.lines], [chart for chart in narrow if chart.lines]
 
 
-def _samples_by_step(runs: Sequence[Run]) -> tuple[dict[int, list[list[Sample]]], int]:
-    """Each run's samples at evenly spread steps, newest first, and how many steps have samples."""
-    steps = sorted({sample.step for run in runs for sample in run.samples})
+def _steps_to_show(steps: list[int], runs: Sequence[Run]) -> list[int]:
+    """Of the steps that have samples, some that are evenly spread and each run's last, newest first."""
     count = min(len(steps), MOST_SAMPLED_STEPS)
     chosen = {steps[index * (len(steps) - 1) // max(count - 1, 1)] for index in range(count)}
-    chosen |= {run.samples[-1].step for run in runs if run.samples}
-    rows = {
-        step: [[sample for sample in run.samples if sample.step == step] for run in runs]
-        for step in sorted(chosen, reverse=True)
-    }
-    return rows, len(steps)
+    chosen |= {max(run.samples) for run in runs if run.samples}
+    return sorted(chosen, reverse=True)
 
 
 def _colour(number: int) -> str:

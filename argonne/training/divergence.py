@@ -18,9 +18,10 @@ class LossScale:
     calm_steps: int = 0
 
     def update(self, overflowed: bool) -> None:
-        self.calm_steps = 0 if overflowed else self.calm_steps + 1
+        self.calm_steps += 1
         if overflowed:
             self.value = max(self.value / 2, 1.0)
+            self.calm_steps = 0
         elif self.calm_steps % 2000 == 0:
             self.value *= 2
 
@@ -48,8 +49,10 @@ class SpikeDetector:
         if self.seen >= SPIKE_STEPS and loss > self.mean + max(0.5, 4 * math.sqrt(self.variance)):
             self.high_steps += 1
             return
-        self.high_steps, self.seen = 0, self.seen + 1
-        weight, noise = max(1 - _EMA_DECAY, 1 / self.seen), (loss - self.last) ** 2 / 2 if self.seen > 1 else 0.0
+        noise = (loss - self.last) ** 2 / 2 if self.seen else 0.0
+        self.high_steps = 0
+        self.seen += 1
+        weight = max(1 - _EMA_DECAY, 1 / self.seen)
         self.mean += weight * (loss - self.mean)
         self.variance += weight * (noise - self.variance)
         self.last = loss

@@ -39,19 +39,18 @@ class Evaluator:
             after_batch()
 
         scores: dict[str, Score] = defaultdict(Score)  # by source
-        total = Score()
         for source, batch in self._validation_batches(size):
             scores[source] += self._score(batch)
-            total = sum(scores.values(), Score())
-            batch_done(f"{format_count(total.tokens)} tokens so far")
-        metrics: LogEntry = total.metrics()
+            batch_done(f"{format_count(sum(score.tokens for score in scores.values()))} tokens so far")
+        metrics: LogEntry = sum(scores.values(), Score()).metrics()
         if not module.causal:
             metrics["causal"] = False
 
         consumed = job.data.consumed(module.progress.cursor or {})
         if len(consumed) > 1:
-            losses = {name: score.loss / score.tokens for name, score in scores.items() if score.tokens}
-            metrics["sources"] = {name: {"val_loss": losses.get(name), **vars(used)} for name, used in consumed.items()}
+            metrics["sources"] = {
+                name: {"val_loss": scores[name].metrics()["val_loss"], **vars(used)} for name, used in consumed.items()
+            }
 
         for task in self._tasks:
             outputs = []

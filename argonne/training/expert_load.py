@@ -1,6 +1,8 @@
 """How evenly each layer's router spread a step's tokens over its experts."""
 
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,8 @@ from argonne.parallel.mesh import Mesh
 
 class ExpertLoad:
     def __init__(self, named_modules: Iterable[tuple[str, nn.Module]], mesh: Mesh) -> None:
-        self._mesh, self._counts = mesh, {}
+        self._control = mesh.control
+        self._counts = {}  # by layer
         for name, module in named_modules:
             if isinstance(module, MoE) and name.startswith("blocks."):  # not a teacher's, in the head
                 module.counts = torch.zeros(module.n_experts, device=mesh.device)
@@ -23,7 +26,8 @@ class ExpertLoad:
 
     def busiest(self) -> list[float]:
         """For each layer, its busiest expert's tokens over the mean. Every rank must call this."""
-        totals: dict[int, torch.Tensor] = {}
-        for own in self._mesh.control.all_gather_object({layer: n.tolist() for layer, n in self._counts.items()}):
-            totals |= {layer: totals.get(layer, 0) + torch.tensor(counts) for layer, counts in own.items()}
-        return [round((counts.max() / counts.mean()).item(), 3) for _, counts in sorted(totals.items())]
+        own = {layer: counts.cpu().numpy() for layer, counts in self._counts.items()}
+        totals: Any = Counter()
+        for theirs in self._control.all_gather_object(own):
+            totals.update(theirs)
+        return [round(float(counts.max() / counts.mean()), 3) for _, counts in sorted(totals.items())]

@@ -28,7 +28,8 @@ class Failure:
 class SupervisorPipe:
     def __init__(self, deliver: Callable[[Message], None], stop_requested: Callable[[], bool]) -> None:
         self.stop_requested = stop_requested
-        self._deliver, self._lock = deliver, threading.RLock()
+        self._deliver = deliver
+        self._lock = threading.RLock()
 
     def send(self, kind: str, **content: Any) -> None:
         with self._lock:  # the thread that writes checkpoints sends too
@@ -57,13 +58,17 @@ class Watchdog:
     USUAL = 600.0
 
     def __init__(self, timeout: float | None) -> None:
-        self._given, self._patient, self._longest, self._last = timeout, True, 0.0, time.monotonic()
+        self._given = timeout
+        self._patient = True
+        self._longest = 0.0
+        self._last = time.monotonic()
 
     def beat(self, patient: bool) -> None:
         now = time.monotonic()
         if not self._patient:
             self._longest = max(self._longest, now - self._last)
-        self._patient, self._last = patient, now
+        self._patient = patient
+        self._last = now
 
     @property
     def step_timeout(self) -> float:

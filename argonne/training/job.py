@@ -107,5 +107,4 @@ def workload(config: ArgonneConfig, recipe: Recipe, tuning: Tuning, edit: Edited
 
 def checkpoint_size(work: Workload) -> int:
     """The bytes of the trained weights, with two moments each under AdamW or one under Muon."""
-    hidden = sum(part.trained_matrices for part in work.parts[1:-1]) if work.optimizer == "muon" else 0
-    return 12 * work.trained - 4 * hidden
+    return 12 * work.trained - 4 * work.muon_elements

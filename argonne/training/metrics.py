@@ -1,17 +1,19 @@
 """Metrics, samples and events. Only rank 0 writes them, to the run's folder and to its supervisor."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from argonne.checkpoint.format import LogEntry, latest, read_log
+from argonne.checkpoint.format import latest
+from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry
 from argonne.errors import UserError
 from argonne.files import write_text
 from argonne.planner.simulator import Span
 from argonne.training.heartbeat import SupervisorPipe
 from argonne.training.job import Job, Progress
-from argonne.training.run_dir import append_log, rewind_logs, write_plan
+from argonne.training.run_dir import append_log, rewind_log, write_plan
 
 # fmt: off
 _RESERVED = {
@@ -66,12 +68,13 @@ class MetricsLogger:
         if not self._writes:
             return False, False
         out = self._job.folder
-        rewind_logs(out, step)
+        metrics = rewind_log(out, "metrics", step)
+        samples = rewind_log(out, "samples", step)
+        rewind_log(out, "events", math.inf)  # they did happen, so they all stay
         self._pipe.send("rewind", step=step)
-        metrics = read_log(out, "metrics")
         self.latest = latest(metrics)
         evaluated = any(entry["step"] == step and "val_loss" in entry for entry in metrics)
-        sampled = any(entry["step"] == step for entry in read_log(out, "samples"))
+        sampled = any(entry["step"] == step for entry in samples)
         return evaluated, sampled
 
     def count_step(self, step: int, loss: float, seconds: float) -> None:
@@ -129,7 +132,8 @@ class MetricsLogger:
     def log_timelines(self, step: int, timelines: list[list[Span]]) -> None:
         if self._writes:
             spans = [[span._asdict() for span in timeline] for timeline in timelines]
-            write_text(self._job.folder / "timeline.json", json.dumps({"format": 1, "step": step, "workers": spans}))
+            stored = {"format": TIMELINE_FORMAT, "step": step, "workers": spans}
+            write_text(self._job.folder / "timeline.json", json.dumps(stored))
 
     def _write(self, name: str, entry: LogEntry) -> LogEntry:
         if self._writes:

@@ -21,9 +21,10 @@ from argonne.training.recipe import Recipe
 
 
 def uses_muon(recipe: Recipe, name: str, parameter: nn.Parameter, tables: Collection[str] = ()) -> bool:
-    matrices = (parameter.ndim == 2 and ".mlp.router." not in name) or (parameter.ndim == 3 and ".experts." in name)
+    is_matrix = parameter.ndim == 2 and ".mlp.router." not in name
+    is_experts = parameter.ndim == 3 and ".experts." in name
     hidden = name.startswith("blocks.") and not recipe.is_embedding(name, tables)
-    return recipe.optimizer == "muon" and hidden and matrices
+    return recipe.optimizer == "muon" and hidden and (is_matrix or is_experts)
 
 
 class Optimizer:
@@ -37,24 +38,25 @@ class Optimizer:
         self._recipe = recipe
         self._muon_dtype = torch.bfloat16 if plan.precision in ("bf16", "fp8") else torch.float32
         self._adamw_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # by weight decay, and share of lr
-        whole: dict[str, torch.Size] = {}  # the shapes of Muon's matrices, by whether this rank has them whole
-        split: dict[str, torch.Size] = {}
+        whole = {}  # the shapes of Muon's matrices, by whether this rank has them whole
+        split = {}
         self.state: dict[str, dict[str, Tensor]] = {}
         for name, shard in shards.items():
-            muon = uses_muon(recipe, name, shard.parameter, tables)
-            if not muon:
+            keys = ["momentum"]
+            if not uses_muon(recipe, name, shard.parameter, tables):
+                keys = ["exp_avg", "exp_avg_sq"]
                 self._adamw_groups[shard.parameter.ndim > 1, recipe.lr_scale(name, tables)].append(name)
             elif _is_split(shard):
                 split[name] = _whole_shape(shard)
             else:
                 whole[name] = shard.weight.shape
-            keys = ["momentum"] if muon else ["exp_avg", "exp_avg_sq"]
             self.state[name] = {key: torch.zeros_like(shard.weight) for key in keys}
         self._muon_stacks = list(_stacks(whole))
         self._muon_rounds = rounds_of({name: shards[name] for name in split}, split, mesh.copy_group(plan))
         self._steps = {name: torch.zeros((), device=mesh.device) for name in shards}
         # Tensors, since a CUDA graph would freeze numbers.
-        self._lr, self._grad_scale = torch.zeros((), device=mesh.device), torch.ones((), device=mesh.device)
+        self._lr = torch.zeros((), device=mesh.device)
+        self._grad_scale = torch.ones((), device=mesh.device)
         self._graph: Any = None
         self.graph_error: str | None = None
 
@@ -182,10 +184,12 @@ def _stacks(shapes: Mapping[str, torch.Size]) -> Iterator[list[str]]:
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring each matrix's singular values near 1, by five Newton-Schulz steps with Keller Jordan's coefficients."""
-    tall = matrices.shape[1] > matrices.shape[2]
+    rows, columns = matrices.shape[1:]
     x = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)).to(dtype)
-    x = x.mT if tall else x
+    if rows > columns:  # so that the Gram matrix is the smaller one
+        x = x.mT
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if rows > columns else x

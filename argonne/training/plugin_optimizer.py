@@ -22,8 +22,10 @@ class PluginOptimizer:
     graph_error = None
 
     def __init__(self, make: Callable[..., Any], shards: dict[str, Shard], lr: float, mesh: Mesh) -> None:
-        self._shards, self._peak_lr, self._mesh = shards, lr, mesh
-        self._groups: dict[str, dict[str, Any]] = {}
+        self._shards = shards
+        self._peak_lr = lr
+        self._device = mesh.device
+        self._groups: dict[str, dict[str, Any]] = {}  # each parameter's
         if not shards:  # torch refuses an empty list
             return
         with reported("make_optimizer"):
@@ -35,13 +37,13 @@ class PluginOptimizer:
             if id(shard.parameter) not in groups:
                 raise UserError(f"make_optimizer leaves out {name}. To freeze it, clear requires_grad in edit_model.")
             self._groups[name] = groups[id(shard.parameter)]
-        self._first = {id(group): dict(group, lr=float(group["lr"])) for group in self._optimizer.param_groups}
+        self._initial = {name: dict(group, lr=float(group["lr"])) for name, group in self._groups.items()}
 
     def step(self, lr: float, grad_scale: float, graphed: bool = False) -> None:
         if self._shards:
             torch._foreach_div_([shard.grad for shard in self._shards.values()], grad_scale)
-            for group in self._optimizer.param_groups:
-                group["lr"] = self._first[id(group)]["lr"] * (lr / self._peak_lr)
+            for name, group in self._groups.items():
+                group["lr"] = self._initial[name]["lr"] * (lr / self._peak_lr)
             self._optimizer.step()
 
     def drop_graph(self) -> None:
@@ -49,36 +51,44 @@ class PluginOptimizer:
 
     def state_dict(self, names: Iterable[str]) -> dict[str, Tensor]:
         """This rank's shards of the named parameters' state, with what the optimizer has changed in their groups."""
-        saved: dict[str, Tensor] = {}
+        saved = {}
         for name in names:
-            parameter, group = self._shards[name].parameter, self._groups[name]
-            first, tensors = self._first[id(group)], list[Any]()
-            changed = {key: value for key, value in group.items() if key != "lr" and value is not first.get(key)}
+            parameter = self._shards[name].parameter
+            group = self._groups[name]
+            initial = self._initial[name]
+            changed = {key: value for key, value in group.items() if key != "lr" and value is not initial.get(key)}
+            tensors: list[Tensor] = []
             structure = json.dumps([self._optimizer.state[parameter], changed], default=partial(_key_of, name, tensors))
-            encoded: Any = torch.tensor(list(structure.encode()), dtype=torch.uint8)
+            encoded = torch.tensor(list(structure.encode()), dtype=torch.uint8)
             for key, tensor in (*enumerate(tensors), (_STRUCTURE, encoded)):
-                if hasattr(tensor, "to_local") and tensor.shape == parameter.shape:
-                    saved[f"{name}/{key}"] = to_local(tensor.redistribute(placements=parameter.placements))  # type: ignore[attr-defined]
-                    continue
-                whole = tensor.full_tensor() if hasattr(tensor, "to_local") else tensor.detach()
-                fsdp_mesh = getattr(parameter, "device_mesh", None)
-                if fsdp_mesh is None or fsdp_mesh.get_coordinate()[-1] == 0:
-                    saved[f"{name}/{key}"] = whole.contiguous()
+                share = _own_share(tensor, parameter)
+                if share is not None:
+                    saved[f"{name}/{key}"] = share
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Tensor], steps: int) -> None:
+        def read(name: str, node: dict[str, Any]) -> Any:
+            if set(node) != {"tensor", "on_cpu"}:
+                return node
+            tensor = saved[f"{name}/{node['tensor']}"].to("cpu" if node["on_cpu"] else self._device, copy=True)
+            return from_full(tensor, self._shards[name].parameter) if tensor.ndim else tensor
+
         for name, shard in self._shards.items():
-
-            def read(node: dict[str, Any], name: str = name, parameter: Tensor = shard.parameter) -> Any:
-                if set(node) != {"tensor", "on_cpu"}:
-                    return node
-                tensor = saved[f"{name}/{node['tensor']}"]
-                tensor = tensor.to("cpu" if node["on_cpu"] else self._mesh.device, copy=True)
-                return from_full(tensor, parameter) if tensor.ndim else tensor
-
-            state, changed = json.loads(saved[f"{name}/{_STRUCTURE}"].numpy().tobytes(), object_hook=read)
+            structure = saved[f"{name}/{_STRUCTURE}"].numpy().tobytes()
+            state, changed = json.loads(structure, object_hook=partial(read, name))
             self._optimizer.state[shard.parameter] = state
             self._groups[name].update(changed)
+
+
+def _own_share(tensor: Any, parameter: Any) -> Tensor | None:
+    """Under FSDP, state of the parameter's shape is saved in shards. The first rank saves the rest, whole."""
+    if hasattr(tensor, "to_local"):
+        if tensor.shape == parameter.shape:
+            return to_local(tensor.redistribute(placements=parameter.placements))
+        tensor = tensor.full_tensor()
+    if hasattr(parameter, "to_local") and parameter.device_mesh.get_coordinate()[-1] > 0:
+        return None
+    return tensor.detach().contiguous()
 
 
 def _key_of(name: str, tensors: list[Tensor], value: object) -> dict[str, Any]:

@@ -43,19 +43,21 @@ class Recipe:
         """The last step at the peak lr."""
         if self.lr_schedule == "wsd":
             return max(self.warmup_steps, self.steps - round(self.decay_share * self.steps))
-        return self.steps if self.lr_schedule == "constant" else self.warmup_steps
+        if self.lr_schedule == "constant":
+            return self.steps
+        return self.warmup_steps
 
     def is_embedding(self, name: str, tables: Collection[str]) -> bool:
         """Whether AdamW trains this parameter at `embedding_lr`. `tables` names the model's `nn.Embedding`s."""
-        if self.recipe_version < 3:
-            return name.startswith("embedding.")
-        return name.startswith("embedding.") or name in tables
+        return name.startswith("embedding.") or (name in tables and self.recipe_version >= 3)
 
-    def lr_scale(self, name: str, tables: Collection[str] = ()) -> float:
+    def lr_scale(self, name: str, tables: Collection[str]) -> float:
         """A parameter's lr, as a multiple of the schedule's."""
         if not self.is_embedding(name, tables):
             return 1.0
-        return self.embedding_lr / self.lr if self.embedding_lr else self.embedding_lr_multiple
+        if self.embedding_lr:
+            return self.embedding_lr / self.lr
+        return self.embedding_lr_multiple
 
     def weight_decay_at(self, lr_scale: float) -> float:
         """The rule's multiple of the lr adds no decay, which would soon erase the rows of rare tokens."""
@@ -67,7 +69,9 @@ class Recipe:
             return self.lr * step / self.warmup_steps
         start = self.decay_start
         done = max(0, step - start) / (self.steps + 1 - start)
-        left = (1 + math.cos(math.pi * done)) / 2 if self.lr_schedule == "cosine" else 1 - done
+        left = 1 - done
+        if self.lr_schedule == "cosine":
+            left = (1 + math.cos(math.pi * done)) / 2
         return self.lr * (1 - (1 - self.min_lr_share) * (1 - left))
 
 
@@ -92,8 +96,9 @@ def lr_for(optimizer: OptimizerName, config: ArgonneConfig, batch_tokens: int, s
     highest = 2 if config.embedding_norm else 1  # in a short run, a model with a normed embedding takes twice the lr
     by_length = min(highest, (25e6 / tokens) ** (1 / 3))
     lr = min(0.02 * highest, 8e-3 * (128 / config.n_embd) * (batch_tokens / 2048) ** 0.5 * by_length)
-    adamw_share = 1 / 2 if config.embedding_norm else 3 / 8
-    return float(f"{lr if optimizer == 'muon' else lr * adamw_share:.2g}")
+    if optimizer == "adamw":
+        lr *= 1 / 2 if config.embedding_norm else 3 / 8
+    return float(f"{lr:.2g}")
 
 
 def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:

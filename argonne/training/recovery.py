@@ -30,7 +30,8 @@ def back_off(job: Job, failure: Failure) -> Job:
 
 
 def explain_oom(job: Job, rank: int, message: str, building: bool) -> str:
-    estimate, pp_rank = Estimate(job.work, job.hardware, job.plan), rank // job.plan.ranks_per_stage
+    estimate = Estimate(job.work, job.hardware, job.plan)
+    pp_rank = rank // job.plan.ranks_per_stage
     available = estimate.available[pp_rank]
     if job.plan.device == "cpu":
         available = min(available, process_memory_limit() or available)

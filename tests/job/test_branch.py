@@ -70,8 +70,8 @@ def test_an_unchanged_branch_is_its_parent_bit_for_bit_and_is_drawn_from_it(pare
     assert_same_end(branch, parent, after=5)
     assert [(row["step"], row["event"]) for row in rows(branch, "events")] == [(5, "branch")]
     (alone,), (beside, whole) = read_runs([branch]), read_runs([branch, parent])
-    assert alone.curves["loss"].points == whole.curves["loss"].points
-    assert beside.curves["loss"].points == whole.curves["loss"].points[4:]
+    assert alone.curves["loss"] == whole.curves["loss"]
+    assert list(beside.curves["loss"].items()) == list(whole.curves["loss"].items())[4:]
 
 
 @pytest.mark.parametrize("length", [{"steps": 30}, {"tokens": 3000}, {"epochs": 1.5}], ids=str)

@@ -127,6 +127,6 @@ def test_the_trackers_and_the_report_follow_a_pipeline_across_a_resume(out, monk
     assert first["train/loss"] + second["train/loss"] == list(losses.items())
 
     (run,) = read_runs([out])
-    assert (run.status, run.problems, run.curves["loss"].points) == ("finished", [], list(losses.items()))
+    assert (run.status, run.problems, run.curves["loss"]) == ("finished", [], losses)
     assert len(run.timeline.workers) == 2 and run.samples
     assert render_page([run]).count("<figure") == 7  # six charts and the timeline

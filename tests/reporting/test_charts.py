@@ -8,36 +8,35 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from argonne.reporting.charts import (
-    Frame,
-    Series,
-    draw_chart,
-    draw_timeline,
-    format_number,
-    linear_axis,
-    thin,
-    value_axis,
-)
-from argonne.reporting.runs import Curve, Event, Span, Timeline
+from argonne.planner.simulator import Span
+from argonne.reporting.axes import format_number, linear_axis, value_axis
+from argonne.reporting.charts import Chart, Frame, Note, Series, TimelineChart, thin
+from argonne.reporting.runs import Curve
 
 VALUES = st.floats(-1e99, 1e99)
 
 
+def curve_of(points):
+    curve = Curve()
+    for point in points:
+        curve.add(*point)
+    return curve
+
+
 def chart(points, events=()):
-    frame = Frame(500, 250, points[-1][0], [("run", "red", event) for event in events])
-    return draw_chart("Loss", "", [Series("run", "red", Curve(points))], frame)
+    return Chart("Loss", "", [Series("run", "red", curve_of(points), False)], Frame(500, 250, points[-1][0], events))
 
 
 def texts(axis):
-    return [text for _, text in axis.labels()]
+    return [axis.label(tick) for tick in axis.ticks]
 
 
 def test_ticks_are_round_and_spelt_alike():
     assert texts(linear_axis(0, 20_000, 0, 100)) == ["0", "5K", "10K", "15K", "20K"]
-    assert texts(linear_axis(0, 2, 0, 100, whole=True)) == ["0", "1", "2"]
+    assert texts(linear_axis(0, 2, 0, 100, finest=1)) == ["0", "1", "2"]
     assert texts(linear_axis(0, 0.0011, 0, 100, ticks=2)) == ["0", "5e-4", "1e-3"]
     assert texts(linear_axis(2.5001, 2.5003, 0, 100, ticks=2)) == ["2.5001", "2.5002", "2.5003"]
-    assert texts(value_axis(0.1, 1000, 0, 100, from_zero=False)) == ["0.1", "1", "10", "100", "1K"]
+    assert texts(value_axis(0.1, 1000, 0, 100, from_zero=False, ticks=5)) == ["0.1", "1", "10", "100", "1K"]
 
 
 @pytest.mark.parametrize(("value", "text"), [(math.e, "2.718"), (31415.9, "31,416"), (3e-4, "3e-4"), (2e20, "2e20")])
@@ -55,9 +54,9 @@ def test_any_values_fit_their_axis_and_its_labels_differ(one, other, from_zero):
 
 @given(st.lists(st.none() | VALUES, min_size=1, max_size=200))
 def test_thinning_keeps_real_points_in_order_and_both_extremes(values):
-    points = list(enumerate(values))
-    kept = thin(points, linear_axis(0, 200, 0, 10))
-    assert set(kept) <= set(points) and len(kept) <= 20
+    curve = curve_of(enumerate(values))
+    kept = list(thin(curve, linear_axis(0, 200, 0, 10)).items())
+    assert set(kept) <= set(curve.items()) and len(kept) <= 20
     assert all(before[0] < after[0] for before, after in pairwise(kept))
     finite = [value for value in values if value is not None]
     assert {choose(finite) for choose in (min, max) if finite} <= {value for _, value in kept}
@@ -80,16 +79,16 @@ def test_a_value_that_is_not_finite_is_a_gap_and_a_mark():
 
 
 def test_events_stand_at_their_step_and_crowds_are_merged():
-    skips = [Event(500, "skip", "overflow")] * 7
-    drawn = chart([(1, 3.0), (1000, 2.0)], [Event(100, "resume", "from step 100"), *skips])
+    skips = [Note(500, "overflow", "red", "skip")] * 7
+    drawn = chart([(1, 3.0), (1000, 2.0)], [*skips, Note(100, "from step 100", "red", "resume")])
     resume, skip = drawn.events
-    assert (resume.label, resume.title) == ("resume", "run, step 100: resume. from step 100")
+    assert (resume.label, resume.title) == ("resume", "from step 100")
     assert skip.x == (drawn.x.start + drawn.x.end) / 2
     assert skip.title.endswith("and 2 more")
 
 
 def test_a_timeline_counts_overlaps_once_and_an_empty_worker_as_idle():
     spans = [Span("forward", 0, 10, 12), Span("backward", 0, 11, 13), Span("weights", 0, 17, 18)]
-    drawn = draw_timeline(Timeline(1, [spans, []]))
-    assert [lane.idle for lane in drawn.lanes] == [0.5, 1.0]
-    assert drawn.lanes[0].bars[0].width == (drawn.x.end - drawn.x.start) / 4
+    drawn = TimelineChart([spans, []])
+    assert drawn.idle == [0.5, 1.0]
+    assert drawn.lanes[0][0].width == (drawn.x.end - drawn.x.start) / 4

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from argonne.errors import UserError
 from argonne.report import main
 from argonne.reporting.page import render_page
-from argonne.reporting.runs import read_run, read_runs
+from argonne.reporting.runs import Run, read_runs
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "reported_run"
 MARKUP = "</title></svg></pre><img src=x>\"'{{7*7}}&lt;"
@@ -70,6 +70,7 @@ def test_the_page_shows_the_whole_run(folder, capsys):
     assert {"50% idle", "25% idle", "stage 1, weight gradients: 250 ms", "a.txt, b.txt"} <= set(page.texts)
     assert "tiny, step 20: 4\ntiny (validation), step 20: 4.25" in page.texts
     assert ["tiny", "10", "stop", "time limit"] in page.rows
+    assert any("tiny, step 10: stop. time limit" in text for text in page.texts)
     assert page.rows[-2:] == [["30", "The café\nis open"], ["20", "The the the"]]
     assert capsys.readouterr() == ("report.html\n", "")
 
@@ -83,11 +84,11 @@ def test_the_command_needs_no_torch_and_the_page_no_network(folder):
 
 def test_status(folder):
     (folder / "run.json").write_text('{"finished_step": 30}')
-    assert read_run(folder, "").status == "finished"
+    assert Run(folder, "").status == "finished"
     append(folder / "metrics.jsonl", {"step": 40, "loss": 3.0})
-    assert read_run(folder, "").status == "unfinished"
+    assert Run(folder, "").status == "unfinished"
     append(folder / "events.jsonl", {"step": 40, "event": "stop"})
-    assert read_run(folder, "").status == "stopped"
+    assert Run(folder, "").status == "stopped"
 
 
 def test_runs_side_by_side_show_their_differences_under_distinct_names(folder, tmp_path):
@@ -162,9 +163,9 @@ def test_a_live_run_cut_at_any_byte_is_read_without_complaint(folder, name):
     whole = (folder / name).read_bytes()
     for end in range(len(whole) - 60, len(whole)):
         (folder / name).write_bytes(whole[:end])
-        run = read_run(folder, "tiny")
+        run = Run(folder, "tiny")
         assert not run.problems
-        assert run.curves["loss"].points == [(10, 6.0), (20, 4.0), (30, 3.5)]
+        assert list(run.curves["loss"].items()) == [(10, 6.0), (20, 4.0), (30, 3.5)]
 
 
 @pytest.mark.parametrize("kept", ["metrics.jsonl", "events.jsonl", "samples.jsonl", "config.yaml"])
@@ -184,7 +185,7 @@ def test_files_saved_on_windows_give_the_same_page(folder):
     for path in folder.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert report(folder).rows == before
-    assert not read_run(folder, "").problems
+    assert not Run(folder, "").problems
 
 
 @pytest.mark.parametrize(
@@ -196,6 +197,7 @@ def test_files_saved_on_windows_give_the_same_page(folder):
         ("config.yaml", "lr: !!python/name:os.getcwd", "YAML mapping"),
         ("timeline.json", '{"format": 1, "step": 3, "work', "damaged"),
         ("timeline.json", '{"format": 1, "step": 3, "workers": [[{"kind": "forward"}]]}', "damaged"),
+        ("timeline.json", (FIXTURE / "timeline.json").read_text().replace('"weights"', json.dumps(MARKUP)), "damaged"),
         ("run.json", "[]", "damaged"),
         ("timeline.json", '{"format": 2}', "format 2 needs a newer Argonne"),
     ],
@@ -209,9 +211,9 @@ def test_what_is_left_out_is_said_twice(folder, capsys, name, text, problem):
 def test_of_steps_logged_twice_the_later_entries_stand(folder):
     append(folder / "metrics.jsonl", {"step": 40, "loss": None}, {"step": 30, "loss": 3.25})
     append(folder / "samples.jsonl", {"step": 30, "prompt": "The", "text": " end"})
-    run = read_run(folder, "tiny")
-    assert run.curves["loss"].points == [(10, 6.0), (20, 4.0), (30, 3.25)]
-    assert [sample.text for sample in run.samples] == [" the the", " end"]
+    run = Run(folder, "tiny")
+    assert list(run.curves["loss"].items()) == [(10, 6.0), (20, 4.0), (30, 3.25)]
+    assert run.samples == {20: {"The": " the the"}, 30: {"The": " end"}}
 
 
 def test_a_loss_that_is_not_finite_is_said_to_be_so(folder):
@@ -237,7 +239,7 @@ def test_text_stays_text_wherever_it_appears(folder, tmp_path):
     append(folder / "metrics.jsonl", {"step": 31, "sources": {MARKUP: {"val_loss": 1.0}}, "tasks": {MARKUP: {}}})
     (folder / "config.yaml").write_text(json.dumps({MARKUP: MARKUP}))
     timeline = (folder / "timeline.json").read_text()
-    (folder / "timeline.json").write_text(timeline.replace('"weights"', json.dumps(MARKUP)))
+    (folder / "timeline.json").write_text(timeline.replace('"stage": 1', f'"stage": {json.dumps(MARKUP)}'))
     page = report(folder.rename(tmp_path / '<img src="x">'))
     assert (page.tags, page.attributes) == (plain.tags, plain.attributes)
     assert ["40", MARKUP * 2 + "\\x1b\\ud800"] in page.rows

@@ -1,0 +1,27 @@
+"""Reading a run's logs, which may still be growing. This imports neither torch nor numpy."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+TIMELINE_FORMAT = 1
+
+LogEntry = dict[str, Any]
+
+
+def scan_log(path: Path) -> tuple[list[LogEntry], list[int]]:
+    """A log's entries, and the numbers of its damaged lines. A half-written last line is neither."""
+    entries = []
+    damaged = []
+    with suppress(FileNotFoundError, NotADirectoryError), path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                entry = json.loads(line)
+                if not 0 <= entry["step"] < 1e15:
+                    raise ValueError
+                entries.append(entry | {"step": int(entry["step"])})
+            except (ValueError, KeyError, TypeError, RecursionError):
+                if line.strip() and line.endswith("\n"):
+                    damaged.append(number)
+    return entries, damaged
