@@ -17,24 +17,22 @@ from argonne.errors import UserError
 from argonne.inference.generate import generate
 from argonne.inference.local import evaluating, local_forward
 from argonne.inference.sampling import Sampling
+from argonne.interop.exportable import as_stock
 from argonne.interop.hf_export import write_folder
-from argonne.interop.hf_weights import describe_mismatch
-from argonne.interop.saved_model import LazyWeights, SavedModel
+from argonne.interop.saved_model import SavedModel
 from argonne.model.build import (
     Materializer,
     apply_design,
     build_model,
-    edited_parts,
     init_added_tensors,
     on_meta_device,
     saved_tensors,
     stored_tensors,
 )
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, is_edited, stock_name, training_only_names
+from argonne.model.edit import Edit, apply_edit, stock_name
 from argonne.model.gpt import GPT, LayerInputs
 from argonne.model.losses import AddedLoss, adding_losses, token_weights
-from argonne.model.noise import random_ids
 from argonne.model.parts import parts_of
 from argonne.model.trials import require_stored_logits
 from argonne.model.tuning import Tuning
@@ -43,8 +41,6 @@ from argonne.planner.partition import max_stages, split_model
 from argonne.plugin import Plugin, reported, with_args
 
 Device = str | int | torch.device  # a number is the index of a GPU
-
-_LONGEST_COMPARED = 8192  # tokens, when a changed model is exported
 
 
 class ArgonneModel(GPT):
@@ -69,7 +65,8 @@ class ArgonneModel(GPT):
                 if saved.plugin and saved.plugin.logits:  # on another model, since a layer may cache what it computes
                     require_stored_logits(build_model(saved.config, Tuning(), seed, edit), saved.plugin)
                 apply_edit(self, edit, seed)
-        known = {*self.state_dict(), *(stock_name(self, name) for name in stored_tensors(self)), *stored_tensors(self)}
+        stored = stored_tensors(self)
+        known = {*self.state_dict(), *stored, *(stock_name(self, name) for name in stored)}
         if unknown := sorted(set(saved.weights) - known):
             raise UserError(f"the model has no parameter {unknown[0]}. Load it with the code that trained it.")
         Materializer(self, saved.weights, seed, device, dtype, dtype)(self)
@@ -96,7 +93,8 @@ class ArgonneModel(GPT):
         place = _device(device)
         if dtype == "auto":
             dtype = "bf16" if place.type == "cuda" and has_bf16(place) else "fp32"
-        kind, (edit, digest) = _dtype(dtype), edit_of(plugin)
+        kind = _dtype(dtype)
+        edit, digest = edit_of(plugin)
         saved = open_model(source, revision=revision, n_head=n_head, edited=bool(edit), plugin_digest=digest)
         return cls._from_saved(saved, place, kind, edit)
 
@@ -126,8 +124,8 @@ class ArgonneModel(GPT):
 
     def save_pretrained(self, folder: str | Path, *, dtype: torch.dtype | str | None = None) -> None:
         """Write a folder that stock transformers loads, in the weights' own dtype unless another is given."""
-        saved = as_stock(self)
-        write_folder(saved, Path(folder).expanduser(), dtype=None if dtype is None else _dtype(dtype))
+        saved = as_stock(self, self.tokenizer, ignored_hook=_move_inputs)
+        write_folder(saved, Path(folder), dtype=None if dtype is None else _dtype(dtype))
 
     @property
     def devices(self) -> list[torch.device]:
@@ -216,33 +214,6 @@ def edit_of(plugin: str | Path | Edit | None) -> tuple[Edit | None, str | None]:
         loaded = Plugin.from_file(plugin)
         return loaded.unbound.edit_model, loaded.record().digest
     return getattr(plugin, "edit_model", plugin), None
-
-
-@torch.no_grad()
-def as_stock(model: ArgonneModel) -> SavedModel:
-    """The model's weights as the stock design has them. A changed model is refused, unless its logits are the same."""
-    unexported, _ = training_only_names(model)
-    tensors = {stock_name(model, name): t for name, t in stored_tensors(model).items() if name not in unexported}
-    weights = LazyWeights({name: tensor.detach().cpu for name, tensor in tensors.items()})
-    saved, config = SavedModel(model.config, weights, model.tokenizer), model.config
-    unchanged = not edited_parts(model, ignored_hook=_move_inputs)
-    mismatch = describe_mismatch(tensors, config.parameter_shapes())
-    if mismatch and is_edited(model):
-        raise UserError(f"the plugin's model has no Hugging Face equivalent, since it changes the tensors. {mismatch}")
-    if unchanged or mismatch:  # the writer explains a mismatch
-        return saved
-    weight = next(model.parameters())
-    stock = ArgonneModel._from_saved(saved, weight.device, weight.dtype, None)
-    time = min(config.block_size, _LONGEST_COMPARED)
-    ids = random_ids(config, 1, time, "ids")
-    with evaluating(model):
-        found, expected = model(ids)[0].to(weight.device), stock(ids)[0]
-    if not torch.allclose(found, expected, rtol=0, atol=1e-4):
-        raise UserError(
-            "the changed model has no Hugging Face equivalent: its weights give other logits in the stock design. "
-            "To keep it, save its state_dict() with torch.save."
-        )
-    return saved
 
 
 def _move_inputs(module: nn.Module, arguments: tuple[Tensor | LayerInputs, ...]) -> tuple[Any, ...]:

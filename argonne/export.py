@@ -45,8 +45,9 @@ def main(argv: list[str] | None = None) -> int:
 
     import torch
 
-    from argonne.api import ArgonneModel, as_stock, edit_of
+    from argonne.api import ArgonneModel, edit_of
     from argonne.checkpoint.load import Checkpoint, card_facts, locate, open_model
+    from argonne.interop.exportable import as_stock
     from argonne.interop.hf_export import write_folder
     from argonne.interop.upload import check_access, push_file, push_folder
     from argonne.parallel.devices import DTYPES
@@ -58,7 +59,8 @@ def main(argv: list[str] | None = None) -> int:
         source, revision=options.revision, n_head=options.n_head, edited=bool(edit), plugin_digest=digest
     )
     if edit:
-        model = as_stock(ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit))
+        edited = ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit)
+        model = as_stock(edited, model.tokenizer)
     if model.tokenizer is None and not as_gguf:
         warn(f"{options.model} has no tokenizer, so the export has none.")
     if as_gguf and model.tokenizer and not model.tokenizer.chat_template:

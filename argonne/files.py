@@ -46,6 +46,10 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+def write_json(path: Path, values: object) -> None:
+    write_text(path, json.dumps(values, indent=2) + "\n")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object, in any Unicode encoding. Returns {} if the file doesn't exist."""
     if not os.path.lexists(path):

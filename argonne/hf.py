@@ -12,7 +12,8 @@ from huggingface_hub import snapshot_download
 from argonne.data.tokenizer.files import TOKENIZER_FILES, read_tokenizer
 from argonne.data.tokenizer.settings import special_ids
 from argonne.errors import UserError, import_extra
-from argonne.interop.hf_config import ORIGINAL_TYPE, from_hf_config, to_hf_config
+from argonne.interop.families import ORIGINAL
+from argonne.interop.hf_config import from_hf_config, to_hf_config
 from argonne.interop.hf_weights import PICKLE_FILES, SAFETENSORS_FILES, open_weights, to_hf_weights
 from argonne.interop.original import find_tokenizer, from_original
 from argonne.model.config import ArgonneConfig
@@ -27,7 +28,7 @@ _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class OriginalConfig(transformers.PreTrainedConfig):
-    model_type = ORIGINAL_TYPE
+    model_type = ORIGINAL.model_type
 
     vocab_size: int = ArgonneConfig.vocab_size
     block_size: int = ArgonneConfig.block_size
@@ -76,7 +77,7 @@ def _gpt2_config(config: OriginalConfig, ours: ArgonneConfig, tokenizer_ids: dic
     return transformers.GPT2Config(**to_hf_config(ours), **ids, **outputs, dtype=config.dtype)
 
 
-transformers.AutoConfig.register(ORIGINAL_TYPE, OriginalConfig, exist_ok=True)
+transformers.AutoConfig.register(ORIGINAL.model_type, OriginalConfig, exist_ok=True)
 # The original registered its whole model, head included, with both.
 transformers.AutoModel.register(OriginalConfig, OriginalModel, exist_ok=True)
 transformers.AutoModelForCausalLM.register(OriginalConfig, OriginalModel, exist_ok=True)

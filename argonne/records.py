@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from types import NoneType
@@ -37,7 +37,7 @@ def from_settings(cls: type[T], values: Mapping[str, Any]) -> T:
     return from_dict(cls, {name: _convert(name, hints[name], value) for name, value in values.items()})
 
 
-def reject_unknown(names: Iterable[str], known: list[str]) -> None:
+def reject_unknown(names: Iterable[str], known: Sequence[str]) -> None:
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)

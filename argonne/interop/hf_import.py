@@ -9,7 +9,8 @@ from argonne.errors import UserError
 from argonne.files import read_json
 from argonne.hub import fetch_folder
 from argonne.interop import original
-from argonne.interop.hf_config import ORIGINAL_TYPE, from_hf_config
+from argonne.interop.families import ORIGINAL
+from argonne.interop.hf_config import from_hf_config
 from argonne.interop.hf_weights import PICKLE_FILES, SAFETENSORS_FILES, find_weights, from_hf_weights, open_weights
 from argonne.interop.saved_model import SavedModel
 
@@ -47,7 +48,7 @@ def _open_folder(source: str, revision: str | None, n_head: int | None) -> Saved
     if not find_weights(folder):
         folder = fetch_folder(source, (*wanted, *PICKLE_FILES), revision)
     stored, tokenizer = open_weights(folder), read_tokenizer(folder)
-    if values["model_type"] == ORIGINAL_TYPE:
+    if values["model_type"] == ORIGINAL.model_type:
         tokenizer = tokenizer or original.find_tokenizer(folder)
         return SavedModel(config, original.from_original(config, stored, folder), tokenizer)
     return SavedModel(config, from_hf_weights(config, stored, folder), tokenizer)

@@ -4,19 +4,19 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from argonne.console import first_few
 from argonne.errors import UserError
 from argonne.files import read_json
-from argonne.interop.hf_config import expert_names, hf_groups, hf_name, is_transposed
+from argonne.interop.families import hf_groups, hf_name, is_transposed
 from argonne.interop.saved_model import LazyWeights
 from argonne.model.config import EMBEDDING, ArgonneConfig
 
@@ -28,8 +28,7 @@ _FLOATS = ("F16", "BF16", "F32", "F64", "torch.float16", "torch.bfloat16", "torc
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
 
-@dataclass(frozen=True)
-class LazyTensor:
+class LazyTensor(NamedTuple):
     """A tensor's shape and dtype, and a function that reads it from its file."""
 
     shape: tuple[int, ...]
@@ -37,49 +36,68 @@ class LazyTensor:
     read: Callable[[], Tensor]
 
 
-def to_hf_weights(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> LazyWeights:
-    """Rename our weights to Hugging Face's. For GPT-2, also concatenate q, k and v, and transpose the matrices."""
+class Source(NamedTuple):
+    """Where one of Hugging Face's tensors comes from."""
 
-    def read(names: list[str]) -> Tensor:
-        joined = torch.cat([weights[name].detach().cpu() for name in names])  # always a copy
+    names: list[str]  # the parameters of ours that it concatenates
+    shape: tuple[int, ...]
+    expert: int | None = None  # its index in our stack of experts
+
+
+def hf_sources(config: ArgonneConfig) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    shapes = config.parameter_shapes()
+    for theirs, names in hf_groups(config).items():
+        rows, *rest = shapes[names[0]]
+        if "*" in theirs:
+            sources |= {theirs.replace("*", str(expert)): Source(names, tuple(rest), expert) for expert in range(rows)}
+        elif is_transposed(config, names[0]):
+            sources[theirs] = Source(names, (*rest, rows * len(names)))
+        else:
+            sources[theirs] = Source(names, (rows * len(names), *rest))
+    return sources
+
+
+def to_hf_weights(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> LazyWeights:
+    """Copies of our weights under Hugging Face's names. For GPT-2, q, k and v are joined, and matrices transposed."""
+    sources = hf_sources(config)
+    read_stack = lru_cache(1)(weights.__getitem__)
+
+    def read(theirs: str) -> Tensor:
+        names, _, expert = sources[theirs]
+        if expert is not None:
+            return read_stack(names[0])[expert].clone()
+        joined = torch.cat([weights[name] for name in names])
         return joined.T.contiguous() if is_transposed(config, names[0]) else joined
 
-    def read_expert(name: str, expert: int) -> Tensor:
-        return read_stack(name)[expert].detach().to("cpu", copy=True)
-
-    read_stack, readers = lru_cache(1)(weights.__getitem__), dict[str, Callable[[], Tensor]]()
-    for theirs, names in hf_groups(config).items():
-        experts = {each: partial(read_expert, names[0], e) for e, each in enumerate(expert_names(config, theirs))}
-        readers |= experts or {theirs: partial(read, names)}
-    return LazyWeights(readers)
+    return LazyWeights.of(read, sources)
 
 
 def from_hf_weights(config: ArgonneConfig, stored: Mapping[str, LazyTensor], where: Path) -> LazyWeights:
     """The inverse of `to_hf_weights`. Checks every name and shape first."""
-    prefix = "transformer." if config.classic else "model."  # a model saved without its head leaves this out
-    named = {strip_wrappers(name): tensor for name, tensor in stored.items() if not _BUFFERS.fullmatch(name)}
-    bare = not any(name.startswith(prefix) for name in named)
-    tensors = {prefix + name if bare and name != "lm_head.weight" else name: tensor for name, tensor in named.items()}
+    tensors = {strip_wrappers(name): tensor for name, tensor in stored.items() if not _BUFFERS.fullmatch(name)}
+    prefix = "transformer." if config.classic else "model."
+    if not any(name.startswith(prefix) for name in tensors):  # it was saved without its head
+        tensors = {name if name == "lm_head.weight" else prefix + name: tensor for name, tensor in tensors.items()}
     if config.tie_embeddings and not merge_duplicate(tensors, "lm_head.weight", hf_name(config, EMBEDDING)):
         raise UserError(
             f"config.json in {where} ties the head to the embedding, but the two differ. "
             'Set "tie_word_embeddings": false.'
         )
-    groups, our_shapes, shapes = hf_groups(config), config.parameter_shapes(), dict[str, tuple[int, ...]]()
-    for theirs, names in groups.items():
-        rows, *rest = our_shapes[names[0]]
-        shape = (rows * len(names), *rest)[:: -1 if is_transposed(config, names[0]) else 1]
-        shapes |= dict.fromkeys(expert_names(config, theirs), tuple(rest)) or {theirs: shape}
-    check_weights(tensors, shapes, where)
+    sources = hf_sources(config)
+    check_weights(tensors, {theirs: source.shape for theirs, source in sources.items()}, where)
 
     def read(name: str) -> Tensor:
         theirs = hf_name(config, name)
-        if experts := expert_names(config, theirs):
-            return torch.stack([tensors[expert].read() for expert in experts])
-        joined = tensors[theirs].read().T if is_transposed(config, name) else tensors[theirs].read()
-        return joined.chunk(len(groups[theirs]))[groups[theirs].index(name)].contiguous()
+        if "*" in theirs:
+            return torch.stack([tensors[theirs.replace("*", str(expert))].read() for expert in range(config.n_experts)])
+        joined = tensors[theirs].read()
+        if is_transposed(config, name):
+            joined = joined.T
+        names = sources[theirs].names
+        return joined.chunk(len(names))[names.index(name)].contiguous()
 
-    return LazyWeights({name: partial(read, name) for name in our_shapes})
+    return LazyWeights.of(read, config.parameter_shapes())
 
 
 def find_weights(folder: Path) -> Path | None:
@@ -107,7 +125,7 @@ def open_weights(folder: Path) -> dict[str, LazyTensor]:
             raise UserError(f"{path} names the shard {shard!r}, which is missing. Copy or download the model again.")
         found = open_file(folder / shard)
         if repeated := found.keys() & tensors.keys():
-            raise UserError(f"{folder} has {_some(repeated)} in more than one shard. Copy or download the model again.")
+            raise UserError(f"{folder} has {min(repeated)} in more than one shard. Copy or download the model again.")
         tensors |= found
     return tensors
 
@@ -153,7 +171,7 @@ def open_file(path: Path) -> dict[str, LazyTensor]:
 
 def strip_wrappers(name: str) -> str:
     """Remove the prefixes that `torch.compile` and DistributedDataParallel add to a parameter's name."""
-    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "module"))
+    return re.sub(r"\b(_orig_mod|module)\.", "", name)
 
 
 def merge_duplicate(tensors: dict[str, LazyTensor], copy: str, name: str) -> bool:
@@ -184,9 +202,4 @@ def describe_mismatch(tensors: Mapping[str, LazyTensor | Tensor], shapes: Mappin
         "of another shape": [f"{n} {list(t.shape)}, not {list(shape)}" for n, t, shape in shared if t.shape != shape],
         "quantized": [f"{name} ({tensor.dtype})" for name, tensor, _ in shared if str(tensor.dtype) not in _FLOATS],
     }
-    return " ".join(f"Tensors {fault}: {_some(names)}." for fault, names in faults.items() if names)
-
-
-def _some(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return " ".join(f"Tensors {fault}: {first_few(sorted(bad), 3, '; ')}." for fault, bad in faults.items() if bad)

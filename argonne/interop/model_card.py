@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from argonne.console import format_count, printable
-from argonne.interop.hf_config import CLASSES, MODELING_FILE, hf_family
+from argonne.console import first_few, format_count, printable
+from argonne.interop.families import hf_family
+from argonne.interop.hf_config import MODELING_FILE
 from argonne.model.config import ArgonneConfig
 
 MARK = "<!-- Written by Argonne. Remove this line to keep your edits when the model is exported here again. -->"
@@ -77,7 +78,7 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         MARK,
         f"# A language model of {format_count(config.parameter_count)} parameters",
-        _FAST if config.arch == "fast" else _STOCK.format(CLASSES[hf_family(config)]),
+        _FAST if config.arch == "fast" else _STOCK.format(hf_family(config).class_name),
         usage if has_tokenizer else "It was saved without a tokenizer.",
         _table("Model", shape),
         _table("Training", {"data": _file_names(facts.settings.get("data"))} | training),
@@ -88,7 +89,7 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
 
 def _file_names(data: Any) -> str | None:
     names = [PurePath(str(item)).name or str(item) for item in ([data] if isinstance(data, str) else data or [])]
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "") or None
+    return first_few(names, 10) or None
 
 
 def _table(title: str, values: dict[str, Any]) -> str:

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel, Qwen3Config
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEmbedding, rotate_half
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3Attention,
+    Qwen3DecoderLayer,
+    Qwen3MLP,
+    Qwen3RMSNorm,
+    Qwen3RotaryEmbedding,
+    rotate_half,
+)
 
 
 class ArgonneFastConfig(Qwen3Config):
@@ -28,30 +35,26 @@ class Smear(nn.Module):
         return x + F.pad(x, (0, 0, 1, -1)) * follows[..., None] * self.weight
 
 
-class Attention(nn.Module):
+class Attention(Qwen3Attention):
     def __init__(self, config: Any, layer: int) -> None:
-        super().__init__()
-        self.layer, self.head_dim, self.value_scale = layer, config.head_dim, config.value_scale
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, queries, bias=False)
-        self.k_proj = nn.Linear(config.hidden_size, keys, bias=False)
-        self.v_proj = nn.Linear(config.hidden_size, keys, bias=False)
-        self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
-        self.q_norm = Qwen3RMSNorm(config.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = Qwen3RMSNorm(config.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        super().__init__(config, layer)
+        if not config.qk_norm:
+            self.q_norm = self.k_norm = nn.Identity()
         self.k_smear = Smear(config.head_dim)
-        self.v_table = nn.Embedding(config.vocab_size, keys) if layer in config.table_layers else None
+        self.v_table = None
+        if layer in config.table_layers:
+            self.v_table = nn.Embedding(config.vocab_size, self.v_proj.out_features)
 
     def forward(self, h: Tensor, ids: Tensor, follows: Tensor, rope: Any, mask: Tensor, cache: Any) -> Tensor:
         """`follows` and `rope` cover the cached tokens too, whose keys are kept as they were before the smear."""
         values = self.v_proj(h)
         if self.v_table is not None:
-            values = values + self.value_scale * self.v_table(ids)
+            values = values + self.config.value_scale * self.v_table(ids)
         q, k, v = (
             x.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (self.q_proj(h), self.k_proj(h), values)
         )
         if cache is not None:
-            k, v = cache.update(k, v, self.layer)
+            k, v = cache.update(k, v, self.layer_idx)
         q = rotate(self.q_norm(q), *rope)
         k = rotate(self.k_norm(self.k_smear(k, follows[:, None])), *rope)
         y = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
@@ -63,28 +66,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos[:, None, last] + rotate_half(x) * sin[:, None, last]
 
 
-class MLP(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(width, hidden, bias=False)
-        self.up_proj = nn.Linear(width, hidden, bias=False)
-        self.down_proj = nn.Linear(hidden, width, bias=False)
-
-    def forward(self, h: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h))
-
-
 class MoE(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.k, self.norm_topk_prob = config.num_experts_per_tok, config.norm_topk_prob
+        self.config = config
         self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
-        experts = (MLP(config.hidden_size, config.intermediate_size) for _ in range(config.num_experts))
-        self.experts = nn.ModuleList(experts)
+        self.experts = nn.ModuleList(Qwen3MLP(config) for _ in range(config.num_experts))
 
     def forward(self, h: Tensor) -> Tensor:
-        shares, choices = self.gate(h).float().softmax(dim=-1).topk(self.k)
-        if self.norm_topk_prob:
+        shares, choices = self.gate(h).float().softmax(dim=-1).topk(self.config.num_experts_per_tok)
+        if self.config.norm_topk_prob:
             shares = shares / shares.sum(dim=-1, keepdim=True)
         y = torch.zeros_like(h)
         for index, expert in enumerate(self.experts):
@@ -94,13 +85,12 @@ class MoE(nn.Module):
         return y
 
 
-class Layer(nn.Module):
+class Layer(Qwen3DecoderLayer):
     def __init__(self, config: Any, layer: int) -> None:
-        super().__init__()
-        self.input_layernorm = Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
+        super().__init__(config, layer)
         self.self_attn = Attention(config, layer)
-        self.post_attention_layernorm = Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MoE(config) if config.num_experts else MLP(config.hidden_size, config.intermediate_size)
+        if config.num_experts:
+            self.mlp = MoE(config)
 
     def forward(self, x: Tensor, *inputs: Any) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), *inputs)
@@ -110,7 +100,7 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+        self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.smear = Smear(config.hidden_size)
         self.rotary_emb = Qwen3RotaryEmbedding(config)
@@ -128,8 +118,8 @@ class Decoder(nn.Module):
         rope = self.rotary_emb(x, all_positions)
         distance = keys[past:, None] - keys
         visible = (distance >= 0) & (distance <= positions[..., None]) & (is_token[:, None] | (distance == 0))
-        for layer, window in zip(self.layers, self.windows, strict=True):
-            mask = visible if window is None else visible & (distance < window)
+        for layer, kind in zip(self.layers, self.config.layer_types, strict=True):
+            mask = visible if kind == "full_attention" else visible & (distance < self.config.sliding_window)
             x = layer(x, ids, follows, rope, mask[:, None], cache)
         return self.norm(x)
 

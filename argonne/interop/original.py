@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from torch import Tensor
+
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import read_tokenizer
 from argonne.errors import UserError
-from argonne.interop.hf_config import split_name
+from argonne.interop.families import rename
 from argonne.interop.hf_weights import (
     LazyTensor,
     check_weights,
@@ -23,7 +25,9 @@ TOKENIZER_FOLDER = "bpe_tokenizer"
 
 _POSITIONS = "position_embedding"  # a bare parameter, [1, block_size, n_embd]
 _MODULES = {
+    "blocks": "blocks",
     "embedding.tokens": "token_embedding",
+    "embedding.positions": _POSITIONS,
     "attention.norm": "ln1",
     "attention.query": "attn.query",
     "attention.key": "attn.key",
@@ -47,11 +51,18 @@ def open_checkpoint(path: Path, n_head: int | None) -> SavedModel:
 
 def from_original(config: ArgonneConfig, stored: Mapping[str, LazyTensor], where: Path) -> LazyWeights:
     """Rename the script's tensors to ours. Checks every name and shape first."""
-    tensors, shapes = _deduplicate(stored, where), config.parameter_shapes()
-    expected = {_original_name(name): shape for name, shape in shapes.items()}
-    check_weights(tensors, expected | {_POSITIONS: (1, *expected[_POSITIONS])}, where)
-    readers = {name: tensors[_original_name(name)].read for name in shapes}
-    return LazyWeights(readers | {"embedding.positions.weight": lambda: tensors[_POSITIONS].read()[0]})
+    tensors = _deduplicate(stored, where)
+    shapes = config.parameter_shapes()
+    expected = {rename(name, _MODULES): shape for name, shape in shapes.items()}
+    expected[_POSITIONS] = (1, *expected.pop(f"{_POSITIONS}.weight"))
+    check_weights(tensors, expected, where)
+
+    def read(name: str) -> Tensor:
+        if name == "embedding.positions.weight":
+            return tensors[_POSITIONS].read()[0]
+        return tensors[rename(name, _MODULES)].read()
+
+    return LazyWeights.of(read, shapes)
 
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
@@ -60,13 +71,6 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
         if place.is_dir():
             return read_tokenizer(place)
     return None
-
-
-def _original_name(name: str) -> str:
-    layer, module, rest = split_name(name)
-    if module == "embedding.positions":
-        return _POSITIONS
-    return f"{_MODULES[module]}{rest}" if layer is None else f"blocks.{layer}.{_MODULES[module]}{rest}"
 
 
 def _deduplicate(stored: Mapping[str, LazyTensor], where: Path) -> dict[str, LazyTensor]:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -22,12 +23,18 @@ _NOISE = 0.01  # relative to the existing embeddings' mean magnitude: enough to 
 # What changes a model's output without showing in its weights' shapes. Stored fingerprints depend on this list.
 _BEHAVIOUR = ("arch", "n_head", "n_kv_head", "norm_eps", "gelu", "rope_theta", "rope_scaling")
 
+Change = Callable[[Tensor], Tensor]  # from one of a base's weights, in fp32, to the fine-tuned one
+
 
 class LazyWeights(Mapping[str, Tensor]):
     """A state dict that reads each tensor on access, so that the whole model is never in memory."""
 
     def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
         self._readers = readers
+
+    @staticmethod
+    def of(read: Callable[[str], Tensor], names: Iterable[str]) -> "LazyWeights":
+        return LazyWeights({name: partial(read, name) for name in names})
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()
@@ -50,6 +57,10 @@ class SavedModel:
     seed: int = 0  # of the run that trained it, so that a plugin's edit draws the same unsaved tensors again
     plugin: PluginRecord | None = None  # of that run
 
+    def weight(self, name: str) -> Tensor:
+        """Also of a tied head, which is not among `weights`."""
+        return self.weights[EMBEDDING if name == HEAD and self.config.tie_embeddings else name]
+
 
 def grow_vocabulary(model: SavedModel, tokenizer: Tokenizer, seed: int) -> SavedModel:
     """Add an embedding and a head row for each token that `tokenizer` adds, near the mean of the existing ones.
@@ -68,7 +79,7 @@ def grow_vocabulary(model: SavedModel, tokenizer: Tokenizer, seed: int) -> Saved
         rows = _rows_near_mean(old[:known], len(new), seed_for(seed, name, "new tokens"))
         return torch.cat([old[:known], rows.to(old.dtype), old[new.stop :]])
 
-    return SavedModel(config, LazyWeights({name: partial(read, name) for name in model.weights}), tokenizer)
+    return SavedModel(config, LazyWeights.of(read, model.weights), tokenizer)
 
 
 def _rows_near_mean(rows: Tensor, count: int, seed: int) -> Tensor:
@@ -93,14 +104,18 @@ def fold_embedding_norm(model: SavedModel) -> SavedModel:
 
 def fingerprint(model: SavedModel) -> str:
     """A hash of every weight and of the settings that affect the output. The path and the format don't count."""
-    size = model.config.parameter_count * next(iter(model.weights.values())).dtype.itemsize
-    log_if_large("hashing the base model's weights", size)
-    config = asdict(model.config)
-    config["rope_theta"] = float(config["rope_theta"])
-    fields = _BEHAVIOUR + (("experts_per_token", "norm_topk_prob") if model.config.n_experts else ())
-    fields += ("window", "full_attention_every") if model.config.window else ()
-    fields += ("embedding_norm",) if model.config.embedding_norm else ()
-    digest = hashlib.sha256(json.dumps([config[field] for field in fields], sort_keys=True).encode())
+    config = model.config
+    itemsize = next(iter(model.weights.values())).itemsize
+    log_if_large("hashing the base model's weights", config.parameter_count * itemsize)
+    values = asdict(config) | {"rope_theta": float(config.rope_theta)}
+    settings = [values[field] for field in _BEHAVIOUR]
+    if config.n_experts:
+        settings += [config.experts_per_token, config.norm_topk_prob]
+    if config.window:
+        settings += [config.window, config.full_attention_every]
+    if config.embedding_norm:
+        settings.append(config.embedding_norm)
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(model.weights):
         weight = model.weights[name].detach().contiguous()
         digest.update(f"{name} {weight.dtype} {list(weight.shape)}".encode())
@@ -111,24 +126,45 @@ def fingerprint(model: SavedModel) -> str:
 def merge(base: SavedModel, trained: Mapping[str, Tensor], tuning: Tuning, tokenizer: Tokenizer | None) -> SavedModel:
     """Merge a fine-tune's trained weights and LoRA adapters into `base`.
 
-    The result is fp32, because 16 bits would round much of a small update away. After quantized training, the adapters
-    are merged into the unquantized weights, as in PEFT.
+    After quantized training, the adapters are merged into the unquantized weights, as in PEFT.
     """
-    lora, shapes = tuning.lora, base.config.parameter_shapes()
-    targets = lora.targets if lora else ()
-    adapted = {f"blocks.{layer}.{target}" for layer in range(base.config.n_layer) for target in targets}
-    needed = {*filter(tuning.trains, shapes), *(f"{layer}.adapter.{part}" for layer in adapted for part in "ab")}
-    rows = tuning.row_parameters(base.config)
-    if missing := sorted({*needed, *rows.values()} - set(trained)):
-        raise UserError(f"the fine-tuned weights lack {missing[0]}, so they can't be merged into their base.")
+
+    def require(name: str) -> str:
+        if name not in trained:
+            raise UserError(f"the fine-tuned weights lack {name}, so they can't be merged into their base.")
+        return name
+
+    for name in filter(tuning.trains, base.config.parameter_shapes()):
+        require(name)
+    changes: dict[str, Change] = {}
+    if lora := tuning.lora:
+        for layer, target in product(range(base.config.n_layer), lora.targets):
+            module = f"blocks.{layer}.{target}"
+            a, b = (trained[require(f"{module}.adapter.{part}")] for part in "ab")
+            changes[f"{module}.weight"] = partial(add_low_rank, a, b, lora.alpha / lora.rank)
+    for name, rows in tuning.row_parameters(base.config).items():
+        changes[name] = partial(replace_rows, tuning.token_ids, trained[require(rows)])
+    return SavedModel(base.config, merged_weights(base, base.config, trained, changes), tokenizer)
+
+
+def merged_weights(
+    base: SavedModel, config: ArgonneConfig, whole: Mapping[str, Tensor], changes: Mapping[str, Change]
+) -> LazyWeights:
+    """The parameters of `config`, each from `whole` or else from `base`, with its change made.
+
+    They are fp32, because 16 bits would round much of a small update away.
+    """
 
     def read(name: str) -> Tensor:
-        weight = (trained if name in trained else base.weights)[name].detach().float()
-        if lora and (layer := name.removesuffix(".weight")) in adapted:
-            a, b = (trained[f"{layer}.adapter.{part}"].detach().float() for part in "ab")
-            return torch.addmm(weight, b, a, alpha=lora.alpha / lora.rank)
-        if name in rows:
-            return weight.index_copy(0, torch.tensor(tuning.token_ids), trained[rows[name]].detach().float())
-        return weight
+        weight = (whole[name] if name in whole else base.weight(name)).float()
+        return (changes[name](weight) if name in changes else weight).detach().contiguous()
 
-    return SavedModel(base.config, LazyWeights({name: partial(read, name) for name in shapes}), tokenizer)
+    return LazyWeights.of(read, config.parameter_shapes())
+
+
+def add_low_rank(a: Tensor, b: Tensor, scale: float, weight: Tensor) -> Tensor:
+    return torch.addmm(weight, b.float(), a.float(), alpha=scale)
+
+
+def replace_rows(ids: Sequence[int], rows: Tensor, weight: Tensor) -> Tensor:
+    return weight.index_copy(0, torch.tensor(ids), rows.float())

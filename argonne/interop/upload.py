@@ -1,6 +1,5 @@
 """Uploading to the Hugging Face Hub: a finished model at once, and checkpoints in the background."""
 
-import json
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,10 +9,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
 
-from argonne.console import is_interactive, log, warn
+from argonne.console import first_few, is_interactive, log, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import ArgonneError, UserError
-from argonne.files import read_json, write_text
+from argonne.files import read_json, write_json
 from argonne.hub import quiet, reason, within
 from argonne.interop.hf_config import MODELING_FILE
 from argonne.ownership import release
@@ -41,14 +40,13 @@ def check_access(repo: str, private: bool = True) -> None:
 
 def push_folder(folder: Path, repo: str, message: str, private: bool = True) -> str:
     """Replace the repository's model with the one in `folder`, in one commit. Returns the commit's URL."""
-    folder = Path(folder)
     files = {name: path for name, path in _files_under(folder, folder).items() if _matches(name, _MODEL_FILES)}
     if not any(name.endswith(".safetensors") for name in files):
         raise UserError(f"{folder} holds no model to push. Write one with `argonne export`.")
     # `export --out` may name a folder that holds other things, which are not ours to publish.
     pushed = {name.partition("/")[0] for name in files}
     if others := sorted(path.name for path in folder.iterdir() if path.name not in pushed):
-        log(f"Not part of the model, so not pushed: {', '.join(others[:5])}{', ...' if others[5:] else ''}")
+        log(f"Not part of the model, so not pushed: {first_few(others, 5)}")
     return _push(repo, files, _MODEL_FILES, message, private)
 
 
@@ -81,7 +79,7 @@ class Pushed:
             return Pushed()
 
     def write(self, out: Path) -> None:
-        write_text(out / "pushed.json", json.dumps(asdict(self), indent=2) + "\n")
+        write_json(out / "pushed.json", asdict(self))
 
     def has(self, repo: str, branch: str, name: str) -> bool:
         return self.commits.get(f"{repo}@{branch}") == name

@@ -18,7 +18,7 @@ from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.settings import with_longer_context
 from argonne.errors import UserError
 from argonne.hub import fetch_folder
-from argonne.interop.hf_config import hf_family
+from argonne.interop.families import hf_family
 from argonne.job.auto import auto_preset
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, RopeScaling, Yarn
 from argonne.model.tuning import Tuning

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from argonne.errors import UserError
-from argonne.interop.hf_config import MODULES, hf_name
+from argonne.interop.families import LLAMA_MODULES, hf_name
 from argonne.model.config import EMBEDDING, ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.records import Given
@@ -69,7 +69,7 @@ def _resolve_lora(options: TuningOptions, config: ArgonneConfig) -> Lora | None:
 
 def _resolve_targets(given: Sequence[str], config: ArgonneConfig) -> tuple[str, ...]:
     layers = [layer for layer in config.linear_shapes() if not (config.n_experts and layer.startswith("mlp."))]
-    stock = {layer: hf_name(config, f"blocks.0.{layer}").partition(".0.")[2] for layer in layers}
+    stock = {layer: hf_name(config, layer) for layer in layers}
     chosen: set[str] = set()
     for word in " ".join(given).replace(",", " ").split() or [""]:
         found = {layer for layer in stock if word in _target_names(layer, stock[layer])}
@@ -85,7 +85,7 @@ def _resolve_targets(given: Sequence[str], config: ArgonneConfig) -> tuple[str, 
 
 def _target_names(layer: str, theirs: str) -> tuple[str, ...]:
     """Llama's names work for GPT-2 too, where they select q, k and v one by one."""
-    return "all-linear", theirs, *(str(name).rpartition(".")[2] for name in (theirs, MODULES[layer][1]))
+    return "all-linear", theirs, *(name.rpartition(".")[2] for name in (theirs, LLAMA_MODULES[layer]))
 
 
 def _hf_names(config: ArgonneConfig) -> list[tuple[str, str]]:

@@ -17,7 +17,7 @@ from argonne.data.tokenizer.files import load_tokenizer
 from argonne.errors import ArgonneError, UserError
 from argonne.inference.local import local_forward
 from argonne.interop import hf_export
-from argonne.interop.hf_config import hf_name
+from argonne.interop.families import hf_name
 from argonne.interop.hf_export import write_folder
 from argonne.interop.hf_import import import_model
 from argonne.interop.model_card import CardFacts

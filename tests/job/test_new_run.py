@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 
-from argonne.interop.hf_config import hf_family
+from argonne.interop.families import hf_family
 from argonne.job.auto import auto_preset
 from argonne.job.migrations import as_begun
 from argonne.job.new_run import from_scratch, make_recipe
@@ -41,7 +41,7 @@ def test_a_preset_is_as_large_as_its_name_and_exports(name):
     assert config.parameter_count - config.lookup_parameters == pytest.approx(
         int(name[:-1]) * {"m": 1e6, "b": 1e9}[name[-1]], rel=0.25
     )
-    assert hf_family(config) == "qwen3"
+    assert hf_family(config).model_type == "qwen3"
     assert config.head_dim == (64 if name in ("10m", "40m") else 128)
 
 
