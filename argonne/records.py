@@ -33,7 +33,6 @@ def from_dict(cls: type[T], values: Mapping[str, Any]) -> T:
 def from_settings(cls: type[T], values: Mapping[str, Any]) -> T:
     """`from_dict` for what a user wrote as YAML or keywords: `20B` is a number, and one item is a list of one."""
     hints = get_type_hints(cls)
-    reject_unknown(values, list(hints))
     return from_dict(cls, {name: _convert(name, hints[name], value) for name, value in values.items()})
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pytest
 
 from argonne.errors import UserError
-from argonne.records import Given, Paths, from_dict, from_settings, parse_count
+from argonne.records import Given, Paths, from_dict, from_settings, parse_count, reject_unknown
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,6 @@ def test_a_value_is_converted_to_its_fields_type(name, given, expected):
         ({"extra": 3}, "extra is 3, but must be a valid dictionary"),
         ({"first": {}}, "first.tokens is missing"),
         ({"first": {"tokens": -1}}, "tokens can't be negative."),
-        ({"step": 1}, "unknown setting 'step'. Did you mean 'steps'?"),
-        ({"zzz": 1}, "unknown setting 'zzz'. The settings are: steps, lr,"),
     ],
 )
 def test_a_bad_value_is_named_with_its_cause(values, message):
@@ -106,6 +104,12 @@ def test_a_bad_value_is_named_with_its_cause(values, message):
 def test_damage_to_a_stored_record_is_named(values, message):
     with pytest.raises(UserError, match=f"^{re.escape(message)}"):
         from_dict(Settings, values)
+
+
+@pytest.mark.parametrize(("name", "hint"), [("step", "Did you mean 'steps'?"), ("zzz", "The settings are: steps, lr.")])
+def test_an_unknown_setting_gets_a_hint(name, hint):
+    with pytest.raises(UserError, match=re.escape(f"unknown setting {name!r}. {hint}")):
+        reject_unknown(["lr", name], ["steps", "lr"])
 
 
 def test_counts():

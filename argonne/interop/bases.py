@@ -50,16 +50,19 @@ def find_base(
 
     Without `check`, the run's own copy is trusted, and so is `source` if the model could be nowhere else.
     """
-    kept, failure = str(kept_base(run, expected)), None
-    elsewhere = [str(path) for path in _other_places(Path(source), run.resolve()) if os.path.exists(path)]
-    places = list(dict.fromkeys([*filter(os.path.exists, [kept]), source, *elsewhere]))
+    kept = str(kept_base(run, expected))
+    candidates = dict.fromkeys([kept, source, *map(str, _other_places(Path(source), run.resolve()))])
+    places = [place for place in candidates if place == source or os.path.exists(place)]
+    failure = None
     for place in places:
         try:
             model = open_model(place)
         except UserError as error:
-            failure = error if place == source else failure
+            if place == source:
+                failure = error
             continue
-        if (not check and (place == kept or len(places) == 1)) or fingerprint(model) == expected:
+        is_trusted = not check and (place == kept or len(places) == 1)
+        if is_trusted or fingerprint(model) == expected:
             return place, model
     if failure:
         raise failure

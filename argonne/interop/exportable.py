@@ -21,7 +21,7 @@ from argonne.interop.hf_weights import describe_mismatch
 from argonne.interop.saved_model import LazyWeights, SavedModel
 from argonne.model.build import Materializer, build_model, edited_parts, stored_tensors
 from argonne.model.config import EMBEDDING, HEAD
-from argonne.model.edit import is_edited, stock_name, training_only_names
+from argonne.model.edit import stock_name, training_only_names
 from argonne.model.gpt import GPT
 from argonne.model.noise import has_stock_source, random_ids
 from argonne.model.tuning import Tuning
@@ -37,16 +37,13 @@ class NoEquivalent(UserError):
 @torch.no_grad()
 def as_stock(model: GPT, tokenizer: Tokenizer | None, ignored_hook: object = None) -> SavedModel:
     """The model's weights as the stock design has them. A changed model is refused, unless its logits are the same."""
-    config = model.config
     unexported, _ = training_only_names(model)
     tensors = {stock_name(model, name): t for name, t in stored_tensors(model).items() if name not in unexported}
     weights = LazyWeights({name: tensor.detach().cpu for name, tensor in tensors.items()})
-    mismatch = describe_mismatch(tensors, config.parameter_shapes())
-    if mismatch and is_edited(model):
-        raise UserError(f"the plugin's model has no Hugging Face equivalent, since it changes the tensors. {mismatch}")
-    if not mismatch and edited_parts(model, ignored_hook):  # `check_exportable` explains a mismatch
+    fits = not describe_mismatch(tensors, model.config.parameter_shapes())  # else `check_exportable` refuses it
+    if fits and edited_parts(model, ignored_hook):
         _require_stock_logits(model, weights)
-    return SavedModel(config, weights, tokenizer)
+    return SavedModel(model.config, weights, tokenizer)
 
 
 def _require_stock_logits(model: GPT, weights: LazyWeights) -> None:
@@ -75,7 +72,7 @@ def check_exportable(model: SavedModel) -> dict[str, Tensor]:
         del meta[HEAD]
     if mismatch := describe_mismatch(meta, model.config.parameter_shapes()):
         raise NoEquivalent(
-            f"the model can't be exported, because its weights don't fit {equivalent}, its Hugging Face equivalent. "
+            f"the model has no Hugging Face equivalent, since its weights don't fit {equivalent}. "
             f"{mismatch} To keep a changed model, save its state_dict() with torch.save."
         )
     if not has_stock_source(model.config):
@@ -96,12 +93,14 @@ def check_writable(folder: Path) -> None:
         raise UserError(f"{folder} is the base that the fine-tune beside it needs. Give another folder.")
 
 
+def begin_writing(path: Path, size: int) -> None:
+    require_space(path, size, "the model", "Free some space, or use another disk.")
+    log_if_large(f"writing {path}", size)
+
+
 @contextmanager
-def writing(path: Path, size: int) -> Iterator[None]:
-    """Check that `size` bytes fit at `path`, and report a failure to write them."""
+def failures_reported(path: Path) -> Iterator[None]:
     try:
-        require_space(path, size, "the model", "Free some space, or use another disk.")
-        log_if_large(f"writing {path}", size)
         yield
     except (OSError, SafetensorError) as error:
         raise ArgonneError(f"the model can't be written to {path}: {error}") from error

@@ -17,7 +17,14 @@ from torch import Tensor
 from argonne import files
 from argonne.console import log
 from argonne.errors import UserError
-from argonne.interop.exportable import cast, check_exportable, check_writable, widest_dtype, writing
+from argonne.interop.exportable import (
+    begin_writing,
+    cast,
+    check_exportable,
+    check_writable,
+    failures_reported,
+    widest_dtype,
+)
 from argonne.interop.families import LLAMA, QWEN2, hf_family, hf_groups
 from argonne.interop.gguf_tokenizer import add_tokenizer
 from argonne.interop.saved_model import SavedModel, fold_embedding_norm
@@ -64,7 +71,8 @@ def write_gguf(model: SavedModel, path: Path, dtype: str | None = None) -> None:
     if config.classic and config.gelu == "exact":
         log("GGUF's GPT-2 has only the tanh approximation of this model's GELU, so its logits will differ a little.")
 
-    with writing(path, size):
+    with failures_reported(path):
+        begin_writing(path, size)
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic(path) as temporary, closing(writer):
             writer.write_header_to_file(temporary)
@@ -112,7 +120,8 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, config: ArgonneConfig) -> None
     writer.add_head_count_kv(config.n_kv_head)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
-    (writer.add_layer_norm_eps if config.classic else writer.add_layer_norm_rms_eps)(config.norm_eps)
+    add_eps = writer.add_layer_norm_eps if config.classic else writer.add_layer_norm_rms_eps
+    add_eps(config.norm_eps)
     if config.n_experts:
         writer.add_expert_count(config.n_experts)
         writer.add_expert_used_count(config.experts_per_token)
@@ -143,7 +152,9 @@ def _add_rope(writer: gguf.GGUFWriter, config: ArgonneConfig) -> dict[str, Tenso
 def _add_yarn(writer: gguf.GGUFWriter, yarn: Yarn) -> None:
     usual = Yarn(yarn.factor, yarn.original_context)
     for name in ("beta_fast", "beta_slow", "truncate"):
-        if (value := getattr(yarn, name)) != (fixed := getattr(usual, name)):
+        value = getattr(yarn, name)
+        fixed = getattr(usual, name)
+        if value != fixed:
             raise UserError(
                 f"this model's YaRN has {name} {value}, but llama.cpp would use {fixed}. Export a Hugging Face folder."
             )

@@ -20,7 +20,14 @@ from argonne.data.tokenizer.files import OVERRIDING_FILES, save_tokenizer
 from argonne.data.tokenizer.settings import generation_config
 from argonne.errors import UserError
 from argonne.files import read_json, write_json
-from argonne.interop.exportable import cast, check_exportable, check_writable, widest_dtype, writing
+from argonne.interop.exportable import (
+    begin_writing,
+    cast,
+    check_exportable,
+    check_writable,
+    failures_reported,
+    widest_dtype,
+)
 from argonne.interop.families import FAST, QWEN2, hf_family
 from argonne.interop.hf_config import MODELING_FILE, to_hf_config
 from argonne.interop.hf_weights import hf_sources, to_hf_weights
@@ -42,12 +49,13 @@ def write_folder(
         raise UserError(f"dtype is {dtype}, but must be torch.float32, torch.bfloat16 or torch.float16.")
     _check_destination(folder)
     model = fold_embedding_norm(model)
-    meta = {name: tensor.to(dtype) for name, tensor in check_exportable(model).items()}
     # Inside the folder if it exists, so that moving the files in is a rename even if it is a mount point.
     parent = folder if folder.is_dir() else folder.parent
     staging = parent / f".{folder.name}.{os.getpid()}{files.TEMPORARY}"
     try:
-        with writing(folder, sum(tensor.nbytes for tensor in meta.values())):
+        with failures_reported(folder):
+            meta = {name: tensor.to(dtype) for name, tensor in check_exportable(model).items()}
+            begin_writing(folder, sum(tensor.nbytes for tensor in meta.values()))
             staging.mkdir(parents=True, exist_ok=True)
             _write_weights(model, staging, dtype, meta)
             _write_metadata(model, staging, widest_dtype(meta), facts)

@@ -77,7 +77,8 @@ class AdapterSettings:
         return f"{name}@{self.revision}" if self.revision and not Path(name).exists() else name
 
     def scale(self, module: str, rank: int) -> float:
-        if rank != (stated := _for_module(self.rank_pattern, module, self.r)) or rank < 1:
+        stated = _for_module(self.rank_pattern, module, self.r)
+        if rank != stated or rank < 1:
             raise UserError(f"{module} has rank {rank}, but {CONFIG} says {stated}.")
         alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
         if not math.isfinite(alpha):
@@ -99,8 +100,7 @@ def write_adapter(
     base_fingerprint: str | None = None,
 ) -> None:
     """Replace `folder` with the adapter. `base_fingerprint` is `base`'s before any tokens were added to it."""
-    if (lora := tuning.lora) is None:
-        raise UserError("this run trained no LoRA adapters, so it has no adapter to write.")
+    assert tuning.lora
     if config.embedding_norm and not config.tie_embeddings:  # PEFT's base has it folded in. Twice is the same as once
         looked_up = {EMBEDDING, ROWS[EMBEDDING]}
         trained = {name: normed_rows(tensor) if name in looked_up else tensor for name, tensor in trained.items()}
@@ -113,7 +113,7 @@ def write_adapter(
         "inference_mode": True,
         "bias": "none",
         "fan_in_fan_out": config.classic,
-        **_lora_settings(config, lora),
+        **_lora_settings(config, tuning.lora),
     }
     weights = to_hf_weights(config, trained)
     tensors = {theirs: weights[theirs] for theirs, names in hf_groups(config).items() if tuning.trains(names[0])}
@@ -233,26 +233,32 @@ def _for_module(patterns: dict[str, Any] | None, module: str, default: float) ->
 def _read_settings(folder: Path) -> AdapterSettings:
     """Read adapter_config.json, and refuse any option that changes the result and that we don't implement."""
     path = folder / CONFIG
-    values, fields = read_json(path), AdapterSettings.__dataclass_fields__
-    if isinstance(init := values.get("init_lora_weights"), str):
-        values["init_lora_weights"] = init.lower()
-    for option in sorted(values.keys() - _NO_EFFECT - fields.keys(), key=lambda name: (name != "peft_type", name)):
-        if values[option] not in _SUPPORTED.get(option, (None, False, {}, [])):
+    values = {"peft_type": "LORA"} | read_json(path)  # so that another method is the first thing to be refused
+    given = {}
+    for option, value in values.items():
+        if option in AdapterSettings.__dataclass_fields__:
+            if value is not None or option in ("r", "lora_alpha"):  # null is an option that is off, but for these
+                given[option] = value
+        elif option not in _NO_EFFECT and not _is_supported(option, value):
             raise UserError(
-                f"{path} sets {option} to {values[option]!r}, which Argonne doesn't support. "
+                f"{path} sets {option} to {value!r}, which Argonne doesn't support. "
                 "Merge the adapter with PEFT's merge_and_unload(), save the model, and give that folder."
             )
-    if not values.get("base_model_name_or_path"):
+    if not given.get("base_model_name_or_path"):
         raise UserError(f"{path} doesn't say which model it adapts. Set base_model_name_or_path to a path or Hub id.")
-    # PEFT writes null for an option that is off, but a null rank or alpha is a mistake.
-    given = [name for name in fields if name in values and (values[name] is not None or name in ("r", "lora_alpha"))]
     try:
-        settings = from_dict(AdapterSettings, {name: values[name] for name in given})
+        settings = from_dict(AdapterSettings, given)
     except UserError as error:
         raise UserError(f"{path}: {error}.") from error
     if os.path.isdir(settings.base) and folder.samefile(settings.base):
         raise UserError(f"{path} names its own folder as its base. Correct base_model_name_or_path.")
     return settings
+
+
+def _is_supported(option: str, value: Any) -> bool:
+    if option == "init_lora_weights" and isinstance(value, str):
+        value = value.lower()
+    return value in _SUPPORTED.get(option, (None, False, {}, []))
 
 
 def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -343,13 +349,13 @@ def _take_changes(config: ArgonneConfig, tensors: dict[str, Tensor], settings: A
             raise UserError(f"{module} needs a DoRA magnitude for each of its outputs.")
         if is_lookup:  # whose weight is [in, out]
             a, b = b.T, a.T
-        for index, (name, rows) in enumerate(zip(names, b.tensor_split(len(names)), strict=True)):
+        scale = settings.scale(module, len(a))
+        for name, rows in zip(names, b.tensor_split(len(names)), strict=True):
             _check_shape(theirs, (len(rows), a.shape[1]), shapes[name])
-            changes[name] = partial(add_low_rank, a, rows, settings.scale(module, len(a)))
-            if magnitudes is not None:
-                changes[name] = partial(
-                    _dora, changes[name], magnitudes.chunk(len(names))[index], 0 if is_lookup else 1
-                )
+            changes[name] = partial(add_low_rank, a, rows, scale)
+        if magnitudes is not None:
+            for name, norms in zip(names, magnitudes.chunk(len(names)), strict=True):
+                changes[name] = partial(_dora, changes[name], norms, 0 if is_lookup else 1)
     return changes
 
 

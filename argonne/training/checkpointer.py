@@ -9,9 +9,9 @@ from argonne.checkpoint.format import Header, list_checkpoints, set_aside
 from argonne.checkpoint.load import card_facts, model_of, newest_checkpoint, read_checkpoint
 from argonne.checkpoint.save import AsyncSaver
 from argonne.console import log, warn
+from argonne.interop.exportable import NoEquivalent
 from argonne.interop.hf_export import write_folder
 from argonne.interop.peft import write_adapter
-from argonne.model.noise import has_stock_source
 from argonne.ownership import hold
 from argonne.parallel.control import ControlGroup
 from argonne.training.heartbeat import SupervisorPipe
@@ -122,14 +122,12 @@ class Checkpointer:
                 out / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, base, origin.fingerprint
             )
         model = model_of(checkpoint, check=False)
-        changed = set(model.weights) ^ set(job.config.parameter_shapes())
         if checkpoint.header.edited:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
-        elif changed:
-            warn(f"final/ is not written: this model and its Hugging Face equivalent differ in {min(changed)}.")
-        elif not has_stock_source(job.config):
-            warn("final/ is not written: the code under argonne/model/ is edited, and has no Hugging Face equivalent.")
         else:
-            write_folder(model, out / "final", facts=card_facts(checkpoint))
+            try:
+                write_folder(model, out / "final", facts=card_facts(checkpoint))
+            except NoEquivalent as error:
+                warn(f"final/ is not written: {error}")
         prune_checkpoints(job)
         RunState(job.plan, job.plan_key, finished_step=job.recipe.steps).write(out)
