@@ -21,8 +21,11 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 def read_arrow(file: File, columns: Collection[str], first: int) -> Iterator[Record]:
     """Yield the rows from index `first` on. If the file has any of the lower-case `columns`, only those are read."""
     with _open(file) as raw:
-        is_parquet = format_of(file) == "parquet"
-        for index, batch in _parquet_batches(raw, columns, first) if is_parquet else _arrow_batches(file, raw, first):
+        if format_of(file) == "parquet":
+            batches = _parquet_batches(raw, columns, first)
+        else:
+            batches = _arrow_batches(file, raw, first)
+        for index, batch in batches:
             batch = batch.select(_chosen(batch.schema, columns))
             nested = [field for field in batch.schema if re.search("struct<|arrow.json", str(field.type))]
             for start in range(max(0, first - index), batch.num_rows, _SLICE_ROWS):
@@ -38,7 +41,9 @@ def _as_stored(value: Any, kind: Any) -> Any:
         return json.loads(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
         return {key: _as_stored(item, kind[key].type) for key, item in value.items() if item is not None}
-    return [_as_stored(item, getattr(kind, "value_type", None)) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_as_stored(item, getattr(kind, "value_type", None)) for item in value]
+    return value
 
 
 def count_rows(file: File) -> int:
@@ -65,9 +70,11 @@ def _chosen(schema: pa.Schema, columns: Collection[str]) -> list[str]:
 
 def _parquet_batches(raw: BinaryIO, columns: Collection[str], first: int) -> Iterator[tuple[int, pa.RecordBatch]]:
     table = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-    index, names = 0, _chosen(table.schema_arrow, columns)
+    names = _chosen(table.schema_arrow, columns)
+    index = 0
     for group in range(table.num_row_groups):
-        if index + (rows := table.metadata.row_group(group).num_rows) <= first:
+        rows = table.metadata.row_group(group).num_rows
+        if index + rows <= first:
             index += rows
             continue
         for batch in table.iter_batches(_SLICE_ROWS, [group], names, use_threads=False):
@@ -83,9 +90,13 @@ def _arrow_batches(file: File, raw: BinaryIO, first: int) -> Iterator[tuple[int,
     raw.seek(0)
     # A memory map skips batches without reading them, but plain reads keep resident memory low.
     source = pa.memory_map(str(file)) if first and isinstance(file, Path) else raw
-    reader = pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
+    if is_stream:
+        batches = pa.ipc.open_stream(source)
+    else:
+        reader = pa.ipc.open_file(source)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
     index = 0
-    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+    for batch in batches:
         if index + batch.num_rows > first:
             batch.validate(full=True)
         yield index, batch

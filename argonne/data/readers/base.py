@@ -34,6 +34,10 @@ MAX_RECORD_BYTES = 128_000_000
 _MAX_NOTES = 10  # a folder of a thousand unusual files must not flood the log
 
 
+class BadRow(Exception):
+    """What is wrong with a row. The caller adds where it is."""
+
+
 class ReadError(UserError):
     """A disk or network error, which may be worth a retry."""
 
@@ -136,7 +140,8 @@ class SkipCounter:
     by_reason: Counter[str] = field(default_factory=Counter)
     notes: set[str] = field(default_factory=set)
 
-    def bad_record(self, where: str, problem: str) -> None:
+    def bad_record(self, where: str, problem: str | Exception) -> None:
+        problem = str(problem).rstrip(".")
         if not self.skip_bad_rows:
             raise UserError(f"{where}: {problem}. Repair the row, or pass --skip-bad-rows.")
         self.by_reason["broken"] += 1
@@ -150,6 +155,9 @@ class SkipCounter:
 
 
 def describe_skips(skipped: Mapping[str, int]) -> str:
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()))
     total = sum(skipped.values())
-    return f"skipped {plural(total, 'row')}: {reasons}" if total else "skipped nothing"
+    return f"skipped {plural(total, 'row')}: {list_reasons(skipped)}" if total else "skipped nothing"
+
+
+def list_reasons(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()))

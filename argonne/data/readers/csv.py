@@ -31,6 +31,7 @@ def read_csv(source: TextFile, names: Collection[str], offset: int, number: int)
         return
     csv.field_size_limit(MAX_RECORD_BYTES)
     header, header_line, dialect = _find_header(source, {*names, *_USUAL_NAMES})
+    may_be_joined = dialect.delimiter in ("\t", _NO_SEPARATOR)  # by a script that quotes nothing
     quoted_cell = re.compile(f'(?<![^{dialect.delimiter}])"[^{dialect.delimiter}\n]*')
     quotes_are_text = cache(partial(_quotes_are_text, source, header, dialect, quoted_cell))
     starts: list[tuple[int, int]] = []  # of the lines in the record that is being read
@@ -39,7 +40,7 @@ def read_csv(source: TextFile, names: Collection[str], offset: int, number: int)
         for line, start, line_number in source.lines(offset, number):
             if line_number > header_line:
                 starts.append((start, line_number))
-                if dialect.delimiter not in ",;|" and '"' in line and quoted_cell.search(line) and quotes_are_text():
+                if may_be_joined and '"' in line and quoted_cell.search(line) and quotes_are_text():
                     line = quoted_cell.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', line)
                 yield line
 
@@ -62,9 +63,9 @@ def read_csv(source: TextFile, names: Collection[str], offset: int, number: int)
         starts.clear()
 
 
-def parse_cell(cell: str) -> Any:
-    """Parse a list written as JSON, or by pandas as a Python or numpy repr. Any other cell is returned as it is."""
-    if cell.lstrip().startswith("["):
+def parse_cell(cell: Any) -> Any:
+    """Parse a list or a mapping, in JSON or in the Python or numpy repr that pandas writes. Other cells are kept."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -78,54 +79,64 @@ def _fits(cells: list[str] | csv.Error, header: list[str]) -> bool:
     return isinstance(cells, list) and not any(cells[len(header) :]) and not any(header[len(cells) :])
 
 
-def _find_header(source: TextFile, names: set[str]) -> tuple[list[str], int, type[csv.Dialect]]:
+def _find_header(source: TextFile, names: set[str]) -> tuple[list[str], int, Any]:
     """The header's cells, line and dialect. It has one of `names`, or several cells like the rows under it."""
 
     def has_name(cells: Any) -> bool:
         return isinstance(cells, list) and any(cell.strip().lower() in names for cell in cells)
 
-    lines, sniffer, tried, chosen = re.findall(".*\n?", source.head), csv.Sniffer(), [], 0
-    sniffer.preferred = list(_SEPARATORS)
-    for index in islice((index for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \n')), _TITLE_ROWS):
-        dialect: type[csv.Dialect] = type("OneColumn", (csv.excel,), {"delimiter": _NO_SEPARATOR})
-        if any(separator in (bare := re.sub('"[^"]*"|["\']', "x", lines[index])) for separator in _SEPARATORS):
-            dialect = sniffer.sniff(bare, _SEPARATORS)
-            dialect.doublequote = True
+    lines = re.findall(".*\n?", source.head)
+    filled = (index for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \r\n'))
+    chosen = None
+    for index in islice(filled, _TITLE_ROWS):
+        dialect = _dialect_of(lines[index])
         cells, *rows = islice(filter(None, _parse(lines[index:], dialect)), _TITLE_ROWS)
         if isinstance(cells, list):
             header = [cell.strip() for cell in cells]
-            tried.append((header, index + 1 + "".join(cells).count("\n"), dialect))
+            line = index + 1 + "".join(cells).count("\n")
             fit = 2 * sum(_fits(row, header) for row in rows) > len(rows)
             spans = "" in header[1:] and fit and has_name(rows[0])  # headings over groups of columns
             if has_name(header) or (any(header[1:]) and fit and not spans):
-                chosen = len(tried) - 1
+                if chosen:
+                    source.skips.note(f"{source.file}: taking line {line} as the header")
+                chosen = header, line, dialect
                 break
+            chosen = chosen or (header, line, dialect)  # the first line serves if none is better
         if lines[index].count('"') % 2:  # what follows is inside a cell
             break
-    header, line, dialect = tried[chosen] if tried else (["0"], 0, csv.excel)
-    if not has_name(header) and any(map(_NOT_A_NAME.fullmatch, header)):
+
+    if not chosen or (not has_name(chosen[0]) and any(map(_NOT_A_NAME.fullmatch, chosen[0]))):
         raise UserError(f"{source.file} has no header. Add a first line that names the columns, such as `text`.")
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{source.file} has two columns named {repeated[0]!r}. Rename one of them.")
-    if chosen:
-        source.skips.note(f"{source.file}: taking line {line} as the header")
-    return header, line, dialect
+    for name in filter(None, chosen[0]):
+        if chosen[0].count(name) > 1:
+            raise UserError(f"{source.file} has two columns named {name!r}. Rename one of them.")
+    return chosen
 
 
-def _quotes_are_text(source: TextFile, header: list[str], dialect: type[csv.Dialect], quoted_cell: re.Pattern) -> bool:
+def _dialect_of(header_line: str) -> Any:
+    unquoted = re.sub('"[^"]*"', "x", header_line)
+    separator = next((mark for mark in _SEPARATORS if mark in unquoted), _NO_SEPARATOR)
+    is_spaced = 0 < unquoted.count(f"{separator} ") == unquoted.count(separator)
+    return csv.reader((), delimiter=separator, skipinitialspace=is_spaced).dialect
+
+
+def _quotes_are_text(source: TextFile, header: list[str], dialect: Any, quoted_cell: re.Pattern) -> bool:
     """Whether cells were joined by tabs with no quoting, judged from the first quote on, wherever reading starts."""
     with open_text(source.file, SkipCounter(skip_bad_rows=True, quiet=True), source.given_encoding) as again:
         filled = (line for line, _, _ in again.lines(0, 1) if line.strip())
         lines = list(islice(dropwhile(lambda line: not quoted_cell.search(line), filled), _SAMPLE_ROWS))
-    rows = list(_parse(lines, dialect))[: -1 if len(lines) == _SAMPLE_ROWS else None]
+    rows = list(_parse(lines, dialect))
+    is_sample = len(lines) == _SAMPLE_ROWS
+    if is_sample:
+        rows.pop()  # it may be cut
     broken = sum(not _fits(row, header) for row in rows)
+    merged = len(header) > 1 and len(lines) - len(rows) > is_sample
     broken_if_text = sum(not _fits(line.rstrip("\n").split(dialect.delimiter), header) for line in lines)
     escaped = sum('""' in line for line in lines)
-    merged = len(header) > 1 and len(lines) - len(rows) > (len(lines) == _SAMPLE_ROWS)
     return broken_if_text + escaped < broken + merged
 
 
-def _parse(lines: Iterable[str], dialect: type[csv.Dialect]) -> Iterator[list[str] | csv.Error]:
+def _parse(lines: Iterable[str], dialect: Any) -> Iterator[list[str] | csv.Error]:
     """Yield each row's cells, or the error if it is malformed."""
     rows = csv.reader(lines, dialect, strict=True)
     while True:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import File, Record, SkipCounter, format_of
+from argonne.data.readers.base import BadRow, File, Record, SkipCounter, format_of
 from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of
 from argonne.data.readers.csv import read_csv
 from argonne.data.readers.json import read_json
@@ -57,27 +57,32 @@ def split_document(
 
     `blocks` are (text, offset, line number). The cuts don't depend on where one block ends and the next begins.
     """
-    text, begin, inside = "", start.skip, start.inside
-    origins: list[tuple[int, int, int]] = []  # each block's index in `text`, its offset and its line
+    text = ""  # from the start of the block in which the next chunk begins
+    origins: list[tuple[int, int, int]] = []  # each of its blocks' length, offset and line
+    begin = start.skip
+    inside = start.inside
 
     def chunk(end: int, last: bool) -> Chunk:
-        index, offset, number = next(origin for origin in reversed(origins) if origin[0] <= begin)
-        position = FileOffset(start.file, offset, number, start.document, begin - index, inside)
-        return Chunk(text[begin:end], position, last)
+        _, offset, number = origins[0]
+        return Chunk(text[begin:end], FileOffset(start.file, offset, number, start.document, begin, inside), last)
 
-    probe = begin + CHUNK_CHARS
+    ahead = CHUNK_CHARS  # from `begin` to where a cut is sought
     for block, offset, number in blocks:
-        if 0 < begin <= len(text):
-            first = max(at for at, origin in enumerate(origins) if origin[0] <= begin)
-            origins = [(index - begin, *rest) for index, *rest in origins[first:]]  # type: ignore[misc]
-            text, probe, begin = text[begin:], probe - begin, 0
-        origins.append((len(text), offset, number))
+        origins.append((len(block), offset, number))
         text += block
-        while probe + _SEARCH_CHARS + OVERLAP_CHARS <= len(text):
-            if cut := _find_cut(text, probe, tokenizer, anywhere=probe - begin > _LONGEST_WORD):
+        while True:
+            while len(origins) > 1 and origins[0][0] <= begin:
+                length, _, _ = origins.pop(0)
+                text = text[length:]
+                begin -= length
+            if begin + ahead + _SEARCH_CHARS + OVERLAP_CHARS > len(text):
+                break
+            if cut := _find_cut(text, begin + ahead, tokenizer, anywhere=ahead > _LONGEST_WORD):
                 yield chunk(cut, last=False)
-                begin, inside, probe = cut - OVERLAP_CHARS, True, cut - OVERLAP_CHARS
-            probe += CHUNK_CHARS
+                begin = cut - OVERLAP_CHARS
+                inside = True
+                ahead = 0
+            ahead += CHUNK_CHARS
     if begin < len(text):
         yield chunk(len(text), last=True)
 
@@ -109,7 +114,8 @@ def read_records(
 
     A malformed record is an error unless `skips` allows it. Columns not in `columns`, ignoring case, may be left out.
     """
-    file_format, wanted = format_of(file), {name.strip().lower() for name in columns}
+    file_format = format_of(file)
+    wanted = {name.strip().lower() for name in columns}
     if file_format == "text":
         raise UserError(f"{file} is plain text, which has no columns. Use JSON Lines, JSON, CSV, Parquet or Arrow.")
     if file_format in ("arrow", "parquet"):
@@ -133,8 +139,10 @@ def read_chunks(
 
     `tokenizer` is None while one is being trained. Without `skips`, nothing is logged.
     """
-    start, skips = start or FileOffset(), skips or SkipCounter(reading.skip_bad_rows, quiet=True)
-    document, first = start.document, reading.skip_documents
+    start = start or FileOffset()
+    skips = skips or SkipCounter(reading.skip_bad_rows, quiet=True)
+    document = start.document
+    first = reading.skip_documents
     end = first + reading.max_documents if reading.max_documents else None
     for index in range(start.file, stop or len(files)):
         position = start if index == start.file else FileOffset(index, document=document)
@@ -164,19 +172,27 @@ def _read_file(
                 skips.by_reason["empty"] += 1
             yield from split_document(source.blocks(start.offset, start.number), start, tokenizer)
         return
-    quiet, wanted = SkipCounter(skips.skip_bad_rows, quiet=True), columns_of(reading.text_column or "text")
-    column = choose_column(
-        file, read_records(file, quiet, wanted, encoding=reading.encoding), reading.text_column, skips
-    )
-    columns = [*columns_of(column), *(MASK_COLUMNS if "ids" in column.lower() or "token" in column.lower() else ())]
-    index, document, resumed_inside = start.file, start.document, start.inside
+    quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
+    first_records = read_records(file, quiet, columns_of(reading.text_column or "text"), encoding=reading.encoding)
+    column = choose_column(file, first_records, reading.text_column, skips)
+    columns = columns_of(column)
+    if re.search("ids|token", column.lower()):
+        columns += MASK_COLUMNS
+
+    document = start.document
     for record in read_records(file, skips, columns, start.offset, start.number, reading.encoding):
-        content = content_of(record, column, reading, tokenizer, skips)
-        if content is None:
+        try:
+            content = content_of(record, column, reading, tokenizer)
+        except BadRow as problem:
+            skips.bad_record(record.where, problem)
             continue
-        position = start if resumed_inside else FileOffset(index, record.offset, record.number, document)
+        if content is None:
+            skips.by_reason["empty"] += 1
+            continue
+        is_resumed = start.inside and document == start.document
+        position = start if is_resumed else FileOffset(start.file, record.offset, record.number, document)
         if len(content) > CHUNK_CHARS and isinstance(content, str):
             yield from split_document([(content, record.offset, record.number)], position, tokenizer)
         else:
             yield Chunk(content, position)
-        document, resumed_inside = document + 1, False
+        document += 1

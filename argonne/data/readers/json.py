@@ -1,9 +1,10 @@
 """Records from JSON Lines, and from JSON arrays of any length."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from argonne.data.readers.base import MAX_RECORD_BYTES, Record, format_of, too_large
@@ -16,156 +17,153 @@ _TOO_DEEP = f"JSON may be nested at most {MAX_DEPTH} deep"
 _WRAPPERS = ("data", "rows", "records", "items", "documents", "examples", "train")  # as in {"data": [record, ...]}
 _RECORD_KEYS = ("text", "messages", "conversations")  # an object with one of these is a record, not a wrapper
 _DECODER = json.JSONDecoder(strict=False)  # allows raw tabs and newlines in strings
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
-Item = tuple[Any, str, int]  # a value, its JSON text and its line number
+Row = tuple[Any, str, int, str]  # a value, its JSON text, its number, and what that number counts
 
 
 def read_json(source: TextFile, names: Collection[str], offset: int, number: int) -> Iterator[Record]:
     """In an array, a record's offset is its index, since parsing can't start in the middle."""
-    items = islice(enumerate(_ArrayReader(source, names).items()), offset, None)
-    for start, (value, text, line) in _parse_lines(source, offset, number) if has_lines(source) else items:
-        if problem := _problem(value, text):
-            source.skips.bad_record(f"{source.file}, line {line}", problem)
+    if has_lines(source):
+        rows = _parse_lines(source, offset, number)
+    else:
+        rows = islice(enumerate(_parse_arrays(source, names)), offset, None)
+    for start, (value, text, row_number, unit) in rows:
+        record = Record(value if isinstance(value, dict) else {"text": value}, source.file, start, row_number, unit)
+        if len(text) > MAX_RECORD_BYTES:
+            raise too_large(record.where)
+        if not isinstance(value, dict | str | None):
+            source.skips.bad_record(record.where, "a row must be a JSON object or a string")
+        elif text.count("[") + text.count("{") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
+            source.skips.bad_record(record.where, _TOO_DEEP)
         else:
-            yield Record(value if isinstance(value, dict) else {"text": value}, source.file, start, line)
+            yield record
 
 
 def has_lines(source: TextFile) -> bool:
     """Whether the file is JSON Lines. People use both suffixes for both formats, so the first line decides."""
-    first, _, rest = source.head.lstrip().partition("\n")
+    first, _, rest = source.head.strip().partition("\n")
+    first = first.rstrip()
     if format_of(source.file) == "jsonl":
-        return first.strip() not in ("[", "{") and not (first.startswith("[") and not rest.strip())
-    return first.startswith("{") and first.rstrip().endswith("}") and bool(rest.strip())
+        return first not in ("[", "{") and (bool(rest) or not first.startswith("["))
+    return first.startswith("{") and first.endswith("}") and bool(rest)
 
 
-def _parse_lines(source: TextFile, offset: int, number: int) -> Iterator[tuple[int, Item]]:
+def _parse_lines(source: TextFile, offset: int, number: int) -> Iterator[tuple[int, Row]]:
     for line, start, line_number in source.lines(offset, number):
-        if not (line := line.lstrip("\ufeff").strip()):  # concatenated files keep their BOMs
-            continue
+        text = line.lstrip("\ufeff").strip()  # concatenated files keep their BOMs
         try:
-            yield start, (_DECODER.decode(line), line, line_number)
+            if text:
+                yield start, (_DECODER.decode(text), text, line_number, "line")
         except (ValueError, RecursionError) as error:
             source.skips.bad_record(f"{source.file}, line {line_number}", _describe(error))
 
 
-def _describe(error: ValueError | RecursionError) -> str:
-    return f"it is not valid JSON ({_reason(error)})" if isinstance(error, ValueError) else _TOO_DEEP
+def _parse_arrays(source: TextFile, names: Collection[str]) -> Iterator[Row]:
+    """Yield the items of each top-level array or wrapper, and any other value as it is."""
+    scanner = _Scanner(source)
+    while scanner.peek():
+        if scanner.take("["):
+            while not scanner.take("]"):
+                yield scanner.value(MAX_RECORD_BYTES)
+                if not scanner.take(",") and scanner.peek() != "]":
+                    raise scanner.error(ValueError("expecting ','"), is_truncated=not scanner.peek())
+            continue
+        row = scanner.value(math.inf)  # a wrapper may be larger than a row
+        wrapped = _unwrap(row[0], names)
+        if wrapped is None:
+            yield row
+        for number, value in enumerate(wrapped or (), 1):
+            yield value, json.dumps(value, ensure_ascii=False), number, "row"
 
 
-def _reason(error: ValueError) -> str:
-    """Some of json's messages end in "at", for a position to follow."""
-    return getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
-
-
-def _problem(value: Any, text: str) -> str | None:
-    """Why a value can't be a record, or None if it can."""
-    if not isinstance(value, dict | str | None):
-        return "a row must be a JSON object or a string"
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
+def _unwrap(value: Any, names: Collection[str]) -> list[Any] | None:
+    """The rows in a wrapper. An object that has one of the columns `names`, which its rows lack, is itself a row."""
+    lists = [value[key] for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
+    if len(lists) != 1:
         return None
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item or ()))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return _TOO_DEEP if level else None
+    rows = lists[0]
+    row_keys = {key.lower() for row in rows[:1] if isinstance(row, dict) for key in row}
+    own_keys = {*_RECORD_KEYS, *({*names} - row_keys)}
+    return rows if own_keys.isdisjoint(map(str.lower, value)) else None
 
 
-class _ArrayReader:
-    """Feeds the items of top-level arrays to `json` one at a time, so that memory stays near one record's size.
+def _is_deeper(value: Any, depth: int) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and (depth == 0 or any(_is_deeper(item, depth - 1) for item in value))
 
-    Strict streaming parsers refuse the NaN that Python writes, or turn a lone surrogate into `?`. `json` does neither.
+
+def _describe(error: Exception, problem: str = "not valid JSON") -> str:
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    cause = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")  # a position would follow
+    return f"it is {problem} ({cause})"
+
+
+class _Scanner:
+    """Feeds `json` one value at a time, so that an array takes about one item's memory.
+
+    Streaming parsers refuse the NaN that Python writes, or turn a lone surrogate into `?`. `json` does neither.
     """
 
-    def __init__(self, source: TextFile, names: Collection[str]) -> None:
-        self.file, self.blocks, self.names = source.file, source.blocks(0, 1), {*names}
-        self.text, self.at, self.number = "", 0, 1
+    def __init__(self, source: TextFile) -> None:
+        self._file = source.file
+        self._blocks = (text for text, _, _ in source.blocks(0, 1))
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
-    def items(self) -> Iterator[Item]:
-        while opening := self._peek():
-            yield from self._array() if opening == "[" else self._object() if opening == "{" else [self._value()]
+    def peek(self) -> str:
+        """Skip whitespace and return the next character, or an empty string at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
 
-    def _array(self) -> Iterator[Item]:
-        return (self._value() for _ in self._members("]"))
+    def take(self, mark: str) -> bool:
+        """Pass `mark`, if it comes next."""
+        is_next = self.peek() == mark
+        self._at += is_next
+        return is_next
 
-    def _object(self) -> Iterator[Item]:
-        """Yield the records that an object wraps, or else the object. A list too long to hold must be the records."""
-        values, wrapped, number, streamed = {}, [], self.number, False
-        for _ in self._members("}"):
-            key = str(self._value()[0])
-            self._expect(":")
-            if key not in _WRAPPERS or self._peek() != "[":
-                values[key] = self._value()[0]
-                continue
-            values[key], held, size = [], list[Item](), 0
-            wrapped.append(held)
-            for item in (items := self._array()):
-                held.append(item)
-                values[key].append(item[0])
-                if (size := size + len(item[1])) >= MAX_RECORD_BYTES // 8 and not self._is_record(values, wrapped):
-                    streamed = True
-                    yield from chain(held, items)
-        if streamed and self._is_record(values, wrapped):
-            raise UserError(f"{self.file} is unclear: which of {', '.join(values)} is the data? Save it as JSON Lines.")
-        if not streamed:
-            yield from [(values, json.dumps(values), number)] if self._is_record(values, wrapped) else wrapped[0]
-
-    def _is_record(self, values: dict[str, Any], wrapped: list[list[Item]]) -> bool:
-        inner = {key.lower() for held in wrapped for row, _, _ in held[:1] if isinstance(row, dict) for key in row}
-        return len(wrapped) != 1 or not {*_RECORD_KEYS, *(self.names - inner)}.isdisjoint(map(str.lower, values))
-
-    def _members(self, closing: str) -> Iterator[None]:
-        """Enter an array or an object, and stop at each member."""
-        self._move(self.at + 1)
-        while self._peek() != closing:
-            yield
-            if self._peek() != closing:
-                self._expect(",")
-        self._move(self.at + 1)
-
-    def _expect(self, mark: str) -> None:
-        if (found := self._peek()) != mark:
-            problem = "is not valid JSON" if found else "is truncated"
-            raise UserError(f"{self.file}, line {self.number}: it {problem} (expecting {mark!r})")
-        self._move(self.at + 1)
-
-    def _value(self) -> Item:
-        self._peek()
+    def value(self, limit: float) -> Row:
+        """Parse the next value, and give up if it goes on for more than `limit` characters."""
+        self.peek()
+        while len(self._text) - self._at < 64 and self._read_more():  # a number that a block cuts would still parse
+            pass
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                break
             except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if cut_short and self._read_more():
-                    continue
-                self._move(error.pos)
-                problem = f"it is truncated ({_reason(error)})" if cut_short else _describe(error)
-                raise UserError(f"{self.file}, line {self.number}: {problem}") from None
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if is_cut and len(self._text) - self._at > limit:
+                    raise too_large(f"{self._file}, line {self._line}") from None
+                if not (is_cut and self._read_more()):
+                    self._move(error.pos)
+                    raise self.error(error, is_cut) from None
             except (ValueError, RecursionError) as error:  # a number of thousands of digits, or deep nesting
-                raise UserError(f"{self.file}, line {self.number}: {_describe(error)}") from None
-            if end > len(self.text) - 3 and self._read_more():  # a number may go on in the next block
-                continue
-            if end - self.at > MAX_RECORD_BYTES:
-                raise too_large(f"{self.file}, line {self.number}")
-            found = value, self.text[self.at : end], self.number
-            self._move(end)
-            return found
+                raise self.error(error, is_truncated=False) from None
+        row = value, self._text[self._at : end], self._line, "line"
+        self._move(end)
+        return row
 
-    def _peek(self) -> str:
-        """Skip whitespace and return the next character, or an empty string at the end of the file."""
-        while True:
-            self._move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
+    def error(self, cause: Exception, is_truncated: bool) -> UserError:
+        problem = _describe(cause, "truncated") if is_truncated else _describe(cause)
+        return UserError(f"{self._file}, line {self._line}: {problem}")
 
     def _move(self, to: int) -> None:
-        self.number += self.text.count("\n", self.at, to)
-        self.at = to
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
 
     def _read_more(self) -> bool:
-        """About double the buffer, so that a long record is parsed only a few times. False if nothing is left."""
-        if (held := len(self.text) - self.at) > MAX_RECORD_BYTES:
-            raise too_large(f"{self.file}, line {self.number}")
-        if more := [text for text, _, _ in islice(self.blocks, 1 + held // BLOCK_BYTES)]:
-            self.text, self.at = "".join([self.text[self.at :], *more]), 0
+        """About double the buffer, so that a long value is parsed only a few times. False if nothing is left."""
+        held = self._text[self._at :]
+        more = list(islice(self._blocks, 1 + len(held) // BLOCK_BYTES))
+        if more:
+            self._text = "".join([held, *more])
+            self._at = 0
         return bool(more)

@@ -73,16 +73,16 @@ def _expand(item: str, split: str | None) -> list[Path]:
 def _in_folder(folder: Path, split: str | None) -> list[Path]:
     files = list(_walk(folder, train_only=not split))
     kept = _data_files(folder, files, weigh=bool(split))
-    if left_out := sorted(set(files).difference(kept)):
-        examples = ", ".join(str(file.relative_to(folder)) for file in left_out[:3]) + ", ..." * (len(left_out) > 3)
-        report = warn if _size(left_out) > _size(kept) else log
-        report(
-            f"{folder}: leaving out {len(left_out)} of {len(files)} files, which don't look like its data ({examples})"
-        )
-    if split and len(splits := _by_split(folder, kept)) > 1:
-        kept = splits[split := split if split in splits else "train"]
-        log(f"{folder}: of the splits {', '.join(splits)}, reading `{split}`")
-    return kept
+    if left_out := sorted(os.path.relpath(file, folder) for file in {*files} - {*kept}):
+        examples = ", ".join(left_out[:3]) + ", ..." * (len(left_out) > 3)
+        log(f"{folder}: leaving out {len(left_out)} of {len(files)} files, which don't look like its data ({examples})")
+    splits = _by_split(folder, kept)
+    if not split or len(splits) == 1:
+        return kept
+    if split not in splits:
+        split = "train"
+    log(f"{folder}: of the splits {', '.join(sorted(splits))}, reading `{split}`")
+    return splits[split]
 
 
 def _data_files(folder: Path, files: list[Path], weigh: bool = True) -> list[Path]:
@@ -104,14 +104,16 @@ def _data_files(folder: Path, files: list[Path], weigh: bool = True) -> list[Pat
 def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     """Group files by the split in their path, as on the Hub. All are `train` if unnamed ones outweigh that split."""
     names = {file: _split_of(str(file.relative_to(folder))) for file in files}
-    groups = {split: [file for file in files if (names[file] or "train") == split] for split in _SPLITS}
     if _size(file for file in files if names[file] == "train") <= _size(file for file in files if not names[file]):
         return {"train": files}
-    return {split: group for split, group in groups.items() if group}
+    groups: dict[str, list[Path]] = {}
+    for file, split in names.items():
+        groups.setdefault(split or "train", []).append(file)
+    return groups
 
 
 def _split_of(path: str) -> str | None:
-    words = [word for part in path.lower().split("/") for word in reversed(re.findall("[a-z]+", part))]
+    words = (word for part in path.lower().split("/") for word in reversed(re.findall("[a-z]+", part)))
     return next((split for word in words for split, names in _SPLITS.items() if re.fullmatch(names, word)), None)
 
 

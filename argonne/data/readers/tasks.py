@@ -1,17 +1,15 @@
 """Benchmark tasks as text: a row becomes a context and a continuation for each choice, as in lm-evaluation-harness."""
 
-import ast
 import difflib
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from argonne.data.readers.base import Record, SkipCounter, suffix_of
+from argonne.data.readers.base import BadRow, Record, SkipCounter, suffix_of
+from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records
 from argonne.data.readers.sources import find_files
 from argonne.errors import MissingData, UserError
@@ -36,10 +34,6 @@ class Task:
     examples: tuple[Example, ...]
 
 
-class _BadRow(Exception):
-    """What is wrong with a row. The caller adds where it is."""
-
-
 def _hellaswag(activity_label: Any, ctx_a: Any, ctx_b: Any, endings: Any, label: Any) -> Example:
     def without_markup(text: str) -> str:  # rows from WikiHow have tags such as [header] and [step]
         return re.sub(r"\[[^\]\n]*\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
@@ -50,12 +44,12 @@ def _hellaswag(activity_label: Any, ctx_a: Any, ctx_b: Any, endings: Any, label:
 
 
 def _arc(question: Any, choices: Any, answer_key: Any) -> Example:
-    choices = _nested(choices)
+    choices = parse_cell(choices)
     if not isinstance(choices, dict) or not {"text", "label"} <= choices.keys():
-        raise _BadRow("its choices must hold two lists, `text` and `label`")
+        raise BadRow("its choices must hold two lists, `text` and `label`")
     texts, labels, key = _texts(choices["text"]), _texts(choices["label"]), _text(answer_key).strip()
     if key not in labels[: len(texts)]:
-        raise _BadRow(f"its answerKey is {key!r:.60}, which labels none of its choices")
+        raise BadRow(f"its answerKey is {key!r:.60}, which labels none of its choices")
     return _multiple_choice(f"Question: {_text(question)}\nAnswer:", texts, labels.index(key))
 
 
@@ -67,7 +61,7 @@ def _winogrande(sentence: Any, option1: Any, option2: Any, answer: Any) -> Examp
     """The options go into the context, and the rest of the sentence is scored after each."""
     before, blank, after = _text(sentence).partition("_")
     if not blank:
-        raise _BadRow("its sentence has no _ for the options to fill")
+        raise BadRow("its sentence has no _ for the options to fill")
     choices = tuple((before + _text(option), f" {after.strip()}") for option in (option1, option2))
     return Example(choices, _index(answer, 2, first=1))
 
@@ -80,7 +74,7 @@ def _boolq(passage: Any, question: Any, label: Any) -> Example:
 def _lambada(text: Any) -> Example:
     passage, _, word = _text(text).rpartition(" ")
     if not passage:
-        raise _BadRow("its text must be a passage, a space and a last word")
+        raise BadRow("its text must be a passage, a space and a last word")
     return _multiple_choice(passage, [word], 0)
 
 
@@ -90,7 +84,7 @@ def _own(query: Any, choices: Any, gold: Any) -> Example:
     if not isinstance(gold, str) or gold not in texts:
         return _multiple_choice(_text(query), texts, _index(gold, len(texts)))
     if gold in map(str, range(len(texts))) and texts[int(gold)] != gold:
-        raise _BadRow(f"its gold {gold!r} is the text of one choice and the index of another. Make it a JSON number")
+        raise BadRow(f"its gold {gold!r} is the text of one choice and the index of another. Make it a JSON number")
     return _multiple_choice(_text(query), texts, texts.index(gold))
 
 
@@ -162,7 +156,7 @@ def _read_task(name: str, source: str, row_format: _Format) -> Task:
 class _NoSkips(SkipCounter):
     """A score over some of a task's rows would not compare with anyone else's, so --skip-bad-rows doesn't apply."""
 
-    def bad_record(self, where: str, problem: str) -> None:
+    def bad_record(self, where: str, problem: str | Exception) -> None:
         raise UserError(f"{where}: {problem}. Repair the row.")
 
 
@@ -173,7 +167,7 @@ def _example(record: Record, row_format: _Format) -> Example:
         raise UserError(f"{record.where} has no {missing[0]!r}. The task needs: {', '.join(row_format.columns)}.{fix}")
     try:
         return row_format.to_example(*(values[column.lower()] for column in row_format.columns))
-    except _BadRow as problem:
+    except BadRow as problem:
         raise UserError(f"{record.where}: {problem}.") from None
 
 
@@ -183,24 +177,17 @@ def _multiple_choice(query: str, choices: Sequence[str], gold: int) -> Example:
 
 def _text(value: Any) -> str:
     if type(value) not in (str, int, float) or value != value:  # pandas writes NaN for an empty cell
-        raise _BadRow(f"it has {value!r:.60} where text belongs")
+        raise BadRow(f"it has {value!r:.60} where text belongs")
     if re.search(r"[\ud800-\udfff]", text := str(value)):
-        raise _BadRow("its text is not valid Unicode")
+        raise BadRow("its text is not valid Unicode")
     return text
 
 
 def _texts(value: Any) -> list[str]:
-    if not isinstance(items := _nested(value), list) or len(items) < 2:
-        raise _BadRow(f'its choices are {value!r:.60}, but must be a list of two or more, such as ["yes", "no"]')
+    items = parse_cell(value)
+    if not isinstance(items, list) or len(items) < 2:
+        raise BadRow(f'its choices are {value!r:.60}, but must be a list of two or more, such as ["yes", "no"]')
     return [_text(item) for item in items]
-
-
-def _nested(value: Any) -> Any:
-    """A list or a mapping, which a CSV cell holds as JSON or, from pandas, as a Python literal."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(value.strip())
-    return value
 
 
 def _index(answer: Any, count: int, first: int = 0) -> int:
@@ -208,5 +195,5 @@ def _index(answer: Any, count: int, first: int = 0) -> int:
     number = re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(answer))
     if not number or not 0 <= int(number[1]) - first < count:
         hidden = " (a test split hides its answers)" if answer in ("", "-1", -1, None) else ""
-        raise _BadRow(f"its answer is {answer!r:.60}{hidden}, but must be a number from {first} to {first + count - 1}")
+        raise BadRow(f"its answer is {answer!r:.60}{hidden}, but must be a number from {first} to {first + count - 1}")
     return int(number[1]) - first

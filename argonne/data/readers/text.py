@@ -21,7 +21,8 @@ _UNFINISHED = re.compile(rb"(\r|[\xc0-\xff]|[\xe0-\xff][\x80-\xbf]|[\xf0-\xff][\
 def detect_encoding(sample: bytes) -> str | None:
     """The encoding of a file's first bytes, or None if they are binary. A few bad bytes don't rule out UTF-8."""
     text, length = codecs.utf_8_decode(sample, "ignore", len(sample) < SAMPLE_BYTES)
-    bad, good = length - len(text.encode()), len(text) - len(text.encode("ascii", "ignore"))
+    bad = length - len(text.encode())
+    good = len(text) - len(text.encode("ascii", "ignore"))
     if sample.startswith(codecs.BOM_UTF8) or (bad <= good and sample.count(0) <= 1 + len(sample) // 1000):
         return "utf-8"
     import chardet
@@ -32,24 +33,40 @@ def detect_encoding(sample: bytes) -> str | None:
     return "cp1252" if "cp1252" in close else guesses[0]["encoding"]
 
 
+def _lines_end_with_cr(text: str, file_format: str) -> bool:
+    first, newline, _ = text.partition("\n")
+    if "\r\n" in text or (newline and file_format == "text"):
+        return False
+    if file_format in ("csv", "tsv") and "\r" in first:  # cells may hold LF where rows end with CR
+        return True
+    return text.count("\r") > text.count("\n")
+
+
 class TextFile:
     """A text file, open to be read once. Offsets count decompressed bytes, as UTF-8 unless they are Windows-1252."""
 
     def __init__(self, file: File, raw: BinaryIO, skips: SkipCounter, encoding: str | None) -> None:
-        self.file, self.skips, self._raw, self.given_encoding = file, skips, raw, encoding
+        self.file = file
+        self.skips = skips
+        self.given_encoding = encoding
+        self._raw = raw
         self._stream = io.BufferedReader(decompress(raw, file), SAMPLE_BYTES)
         head = self._stream.peek()
-        if encoding or not head.isascii() or b"\0" in head:
-            self.encoding = encoding = codecs.lookup(encoding).name if encoding else self._detect(head)
+        if encoding:
+            encoding = codecs.lookup(encoding).name
+        elif not head.isascii() or b"\0" in head:
+            encoding = self._detect(head)
         if encoding and encoding not in ("utf-8", "cp1252"):
             decoder = codecs.getincrementaldecoder(encoding)()
             self._recode(lambda data: decoder.decode(data, not data).encode())
-            self.encoding, encoding, head = "utf-8", "utf-8", self._stream.peek()
+            encoding = "utf-8"
+            head = self._stream.peek()
+        if encoding:
+            self.encoding = encoding
+
         self.start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         text = head[self.start :].decode(encoding or "ascii", "replace").lstrip("\ufeff")
-        kind, (first, newline, _) = format_of(file), text.partition("\n")  # cells may hold LF where rows end with CR
-        mostly_cr = text.count("\r") > text.count("\n") or (kind in ("csv", "tsv") and "\r" in first)
-        if mostly_cr and "\r\n" not in text and not (newline and kind == "text"):
+        if _lines_end_with_cr(text, format_of(file)):
             self._recode(lambda data: data.replace(b"\r", b"\n"))
             text = text.replace("\r", "\n")
         self.head = text.replace("\r\n", "\n")
@@ -75,23 +92,26 @@ class TextFile:
 
     def lines(self, offset: int, number: int) -> Iterator[tuple[str, int, int]]:
         """Yield (line, offset, line number), starting at `offset`."""
-        stream, offset = self._stream, self._seek(offset)
-        while data := stream.readline(MAX_RECORD_BYTES + 1):
+        offset = self._seek(offset)
+        while data := self._stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
                 raise too_large(f"{self.file}, line {number}")
             line, is_valid = self._decode(data, number)
             if is_valid:
                 yield line, offset, number
-            offset, number = offset + len(data), number + 1
+            offset += len(data)
+            number += 1
 
     def blocks(self, offset: int, number: int) -> Iterator[tuple[str, int, int]]:
         """Yield (text, offset, line number) in blocks of bounded size, starting at `offset`."""
-        stream, offset = self._stream, self._seek(offset)
-        while data := stream.read(BLOCK_BYTES):
+        offset = self._seek(offset)
+        while data := self._stream.read(BLOCK_BYTES):
             for _ in range(16):  # don't split a character or a CRLF
-                data += stream.read(1) if _UNFINISHED.search(data[-3:]) else b""
+                if _UNFINISHED.search(data[-3:]):
+                    data += self._stream.read(1)
             yield self._decode(data, number)[0], offset, number
-            offset, number = offset + len(data), number + data.count(10)
+            offset += len(data)
+            number += data.count(b"\n")
 
     def expansion(self) -> float:
         """The approximate ratio of decompressed UTF-8 bytes to bytes on disk."""

@@ -159,6 +159,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.txt", "é é\né\n".encode() + b"\xff", "line 3: byte 0xff"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0\0\0\x01", "is not text"),
         ("a.csv", "1,It was a dark night.\n2,It rained.\n", "no header"),
+        ("a.csv", "1\r\r\n\r\r\n", "no header"),
         ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
         ("a.csv", 'id,text\n1,a\n2,"b and\nmore', "line 3: a quote opens here and never closes"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "truncated"),
@@ -271,8 +272,10 @@ def test_a_wrapped_list_may_be_longer_than_a_row(tmp_path, monkeypatch):
     texts = some_documents(200)
     wrapped = {"version": 123456, "data": [{"text": item} for item in texts], "license": "CC0"}
     assert read_documents(save(tmp_path / "a.json", json.dumps(wrapped))) == texts
-    with pytest.raises(UserError, match="is unclear"):
+    with pytest.raises(UserError, match="a row may take at most"):  # with two lists it is a row, and no wrapper
         read_documents(save(tmp_path / "a.json", json.dumps(wrapped | {"rows": []})))
+    with pytest.raises(UserError, match=r"a\.json, row 201: it has no 'text'"):
+        read_documents(save(tmp_path / "a.json", json.dumps({"data": [*wrapped["data"], {"id": 1}]})))
 
 
 def test_the_only_text_column_is_used_and_said(tmp_path, capsys):
