@@ -222,7 +222,7 @@ def test_a_table_cut_anywhere_is_refused(tmp_path, file_format):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
 def test_a_row_past_the_limit_is_refused_and_a_text_file_is_not(tmp_path, monkeypatch, suffix):
-    for module in ("readers.base", "readers.csv", "columns", "readers.json", "readers.text"):
+    for module in ("readers.base", "readers.csv", "readers.columns", "readers.json", "readers.text"):
         monkeypatch.setattr(f"argonne.data.{module}.MAX_RECORD_BYTES", 1000)
     with pytest.raises(UserError, match="a row may take at most 1 kB"):
         read_documents(save(tmp_path / f"a.{suffix}", file_content(suffix, ["a", "b" * 2000])))
