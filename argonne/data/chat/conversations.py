@@ -52,11 +52,11 @@ class Conversations(BatchSource):
     @property
     def longest_example(self) -> int:
         """The input tokens of the longest conversation that is trained on."""
-        return max(ExampleStore(source.folder).longest(source.training) for source in self.sources)
+        return max(int(source.store.entries(source.training)["length"].max()) for source in self.sources) - 1
 
     def labelled_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Every token that is a label in the files of `--data`."""
-        counts = sum(ExampleStore(source.folder).label_counts(tokenizer.vocab_size) for source in self.sources)
+        counts = sum(source.store.label_counts(tokenizer.vocab_size) for source in self.sources)
         return np.flatnonzero(counts).tolist()
 
     def describe(self) -> str:
@@ -71,9 +71,9 @@ class Conversations(BatchSource):
             for source, share in zip(self.sources, self.shares, strict=True):
                 lines.append(f"  {share:.1%} from {source.name} ({source.training.examples:,})")
         for source in (*self.sources, *self.val_sources):
-            store = ExampleStore(source.folder)
-            if (manifest := store.manifest).truncated or manifest.dropped:
-                lines.append(f"  {source.name}: {manifest.truncated:,} truncated, {describe_dropped(manifest.dropped)}")
+            store = source.store
+            if store.manifest.truncated or store.manifest.dropped:
+                lines.append(f"  {source.name}: {_describe_losses(store.manifest)}")
             lines += [f"  {source.name}: {printable(line)}" for line in store.unused()]
         return "\n".join(lines)
 
@@ -81,25 +81,25 @@ class Conversations(BatchSource):
         """A few examples from each source, with their labelled tokens marked."""
         paragraphs = ["The tokens between ⟦ and ⟧ are trained on."]
         for source in self.sources:
-            store = ExampleStore(source.folder)
+            store = source.store
             for number in sorted(store.indices(source.training))[:_SHOWN_EXAMPLES]:
                 paragraphs.append(_show(store.example(number), tokenizer))
-            capacity = len(PackedSequences(source.folder, source.training, self.block_size)) * self.block_size
+            capacity = len(PackedSequences(source.store, source.training, self.block_size)) * self.block_size
             full = source.training.tokens / capacity
             paragraphs.append(
-                f"{source.name}: {store.manifest.examples:,} examples, {store.manifest.truncated:,} truncated, "
-                f"{describe_dropped(store.manifest.dropped)}. "
+                f"{source.name}: {store.manifest.examples:,} examples, {_describe_losses(store.manifest)}. "
                 f"Sequences of {self.block_size:,} tokens are {full:.1%} full."
             )
         return printable("\n\n".join(paragraphs))
 
     def sequences_per_epoch(self, block_size: int) -> int:
-        return sum(len(PackedSequences(source.folder, source.training, block_size)) for source in self.sources)
+        return sum(len(PackedSequences(source.store, source.training, block_size)) for source in self.sources)
 
     def collate(self, sequences: list[list[Example]], block_size: int, end_id: int) -> Batch:
         """Positions restart at each example and at the padding, so that none attends to another."""
         inputs = np.full((len(sequences), block_size), end_id, dtype=np.int64)
-        targets, positions = np.full_like(inputs, IGNORE), np.empty_like(inputs)
+        targets = np.full_like(inputs, IGNORE)
+        positions = np.empty_like(inputs)
         for index, examples in enumerate(sequences):
             start = 0
             for example in examples:
@@ -114,9 +114,13 @@ class Conversations(BatchSource):
     def val_sequences(self, source: ChatDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[list[Example]]:
         """Leaves out a held-out conversation that another source trains on."""
         others = [other for other in self.sources if other is not source and self.version > 1 and not self.val_sources]
-        trained = np.concatenate([ExampleStore(one.folder).hashes(one.training) for one in others]) if others else ()
-        packed = PackedSequences(source.folder, source.validation, block_size, trained)
+        trained = np.concatenate([one.store.entries(one.training)["hash"] for one in others]) if others else ()
+        packed = PackedSequences(source.store, source.validation, block_size, trained)
         return (packed[index] for index in range(len(packed)))
+
+
+def _describe_losses(manifest: ExampleManifest) -> str:
+    return f"{manifest.truncated:,} truncated, {describe_dropped(manifest.dropped)}"
 
 
 def _show(example: Example, tokenizer: Tokenizer) -> str:

@@ -23,6 +23,7 @@ _LISTS = ("messages", "conversations", "conversation", "chat", "dialog", "dialog
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
 _RESPONSES = ("output", "response", "completion", "answer", "solution", "assistant")
 _CONTEXTS = ("input", "context")  # appended to the prompt, as in Alpaca
+_NESTED = ("tools", "functions", "history", "documents", "chat_template_kwargs")
 
 _OPENING = re.compile(r"<\|(system|user|bot|assistant|tool)\|>")
 _CLOSING = "<|end|>"
@@ -62,11 +63,12 @@ def recognise(record: dict[str, Any], named: Columns, version: int = DATA_VERSIO
     if version > 1:  # pandas writes NaN for an empty cell, and version 1 trained on it as the text "NaN"
         record = _without_nan(record)
     messages, used = _find_messages(record, named)
-    system, tools = _first(record, ("system", "system_prompt")), _first(record, ("tools", "functions"))
+    system = _first(record, ("system", "system_prompt"))
+    tools = _first(record, ("tools", "functions"))
     read = {*used, tools}
     if system and record[system] and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": read_text(record[system], "system")}, *messages]
-    if system and messages and record[system] in (messages[0]["content"], None):
+        messages.insert(0, {"role": "system", "content": read_text(record[system], "system")})
+    if system and messages and record[system] == messages[0]["content"]:
         read.add(system)
     conversation = Conversation(messages, read_tools(record[tools]) if tools else None)
     if version > 1 and messages:  # version 1 knew no loss flag but `weight`, and no other column
@@ -105,19 +107,20 @@ def _with_parsed_parameters(tool: dict[str, Any]) -> dict[str, Any]:
 def _find_messages(record: dict[str, Any], named: Columns) -> tuple[list[Message], list[str]]:
     if named.text:
         return _from_cell(record, _column(record, named.text))
-    if not (named.prompt or named.response):
-        for name in _LISTS:
-            if _holds_messages(record.get(name)) or (name in _LISTS[:2] and record.get(name)):
-                return _from_cell(record, name)
+    is_named = named.prompt or named.response
+    for name in () if is_named else _LISTS:
+        if _holds_messages(record.get(name)) or (name in _LISTS[:2] and record.get(name)):
+            return _from_cell(record, name)
     response = _column(record, named.response) if named.response else _first(record, _RESPONSES)
     prompt = _column(record, named.prompt) if named.prompt else _first(record, _PROMPTS)
     if prompt and response:
-        contexts = [] if named.prompt else [name for name in _CONTEXTS if name != prompt and record.get(name)]
+        contexts = [name for name in _CONTEXTS if not named.prompt and name != prompt and record.get(name)]
         return _from_pair(record, [prompt, *contexts], response), [prompt, *contexts, response]
-    if not (named.prompt or named.response):
-        if len(cells := [name for name, value in record.items() if _holds_messages(value)]) == 1:
+    if not is_named:
+        cells = [name for name in record if _holds_messages(record[name])]
+        if len(cells) == 1:
             return _from_cell(record, cells[0])
-        if all(map(_is_empty, record.values())) or any(name in record for name in _LISTS[:2]):
+        if all(map(_is_empty, record.values())) or record.keys() & _LISTS[:2]:
             return [], []
     raise UserError(
         f"no conversation is recognised in the columns: {', '.join(record)}. Give `messages`, or text marked "
@@ -145,7 +148,11 @@ def _is_empty(value: Any) -> bool:
 def _holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_OPENING.search(value) or re.match(r'\s*\[\s*\{.*"(role|from)"\s*:', value, re.DOTALL))
-    return isinstance(value, list) and bool(value) and is_message(value[0])
+    return _is_message_list(value)
+
+
+def _is_message_list(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:1]))
 
 
 def _from_cell(record: dict[str, Any], name: str) -> tuple[list[Message], list[str]]:
@@ -158,7 +165,8 @@ def _from_cell(record: dict[str, Any], name: str) -> tuple[list[Message], list[s
 
 def _from_marked(text: str) -> list[Message]:
     before, *pieces = _OPENING.split(text)
-    messages, outside = [], [before]
+    messages = []
+    outside = [before]
     for role, piece in zip(pieces[::2], pieces[1::2], strict=True):
         content, closing, after = piece.partition(_CLOSING)
         if not closing:
@@ -175,15 +183,16 @@ def _from_marked(text: str) -> list[Message]:
 
 def _from_pair(record: dict[str, Any], prompts: list[str], response: str) -> list[Message]:
     """Join a prompt and a response, each text or messages. Answers inside the prompt are not trained on."""
-    asked, answered = record[prompts[0]], record[response]
+    asked = record[prompts[0]]
+    answered = record[response]
     if _is_empty(asked) or _is_empty(answered):
         return []
-    if isinstance(asked, list) and _holds_messages(asked):
+    if _is_message_list(asked):
         before = [message | {"weight": 0} for message in read_messages(asked, prompts[0])]
     else:
         question = "\n\n".join(read_text(record[name], name) for name in prompts)
         before = [*_from_history(record.get("history")), {"role": "user", "content": question}]
-    if isinstance(answered, list) and _holds_messages(answered):
+    if _is_message_list(answered):
         return before + read_messages(answered, response)
     return [*before, {"role": "assistant", "content": read_text(answered, response)}]
 
@@ -203,7 +212,8 @@ def _from_history(value: Any) -> list[Message]:
 def conversation_records(files: Sequence[File], skips: SkipCounter, encoding: str | None = None) -> Iterator[Record]:
     """Yield one record for each conversation in the files."""
     for file in files:
-        file_format, records = format_of(file), read_records(file, skips, encoding=encoding)
+        file_format = format_of(file)
+        records = read_records(file, skips, encoding=encoding)
         if file_format == "text":
             yield from _marked_records(file, skips, encoding)
         elif file_format in ("json", "jsonl"):
@@ -218,10 +228,7 @@ def conversation_records(files: Sequence[File], skips: SkipCounter, encoding: st
 def _from_csv(name: str, cell: str) -> Any:
     """Parse a cell that holds messages, tools or variables. Any other list may be an answer, and stays text."""
     value = parse_cell(cell)
-    is_nested = name.lower() in ("tools", "functions", "history", "documents", "chat_template_kwargs") or (
-        isinstance(value, list) and _holds_messages(value)
-    )
-    return value if is_nested else cell
+    return value if name.lower() in _NESTED or _is_message_list(value) else cell
 
 
 def _marked_records(file: File, skips: SkipCounter, encoding: str | None) -> Iterator[Record]:
@@ -231,14 +238,19 @@ def _marked_records(file: File, skips: SkipCounter, encoding: str | None) -> Ite
     """
     with open_text(file, skips, encoding) as source:
         text = "".join(block for block, _, _ in source.blocks(0, 1))
-    start, line, usual = 0, 1, None
+    start = 0
+    line = 1
+    usual = None  # the line breaks before the last answer
     for boundary in _TURN_BOUNDARY.finditer(text):
         gap, role = boundary.groups()
         if role not in ("system", "user"):
             usual = gap.count("\n")
         elif usual is not None and (role == "system" or gap.strip() or gap.count("\n") > usual):
-            yield Record({"text": text[start : boundary.end()]}, file, start, line)
-            start, line, usual = boundary.end(), line + text.count("\n", start, boundary.end()), None
+            marked = text[start : boundary.end()]
+            yield Record({"text": marked}, file, start, line)
+            start = boundary.end()
+            line += marked.count("\n")
+            usual = None
     yield Record({"text": text[start:]}, file, start, line)
 
 

@@ -26,17 +26,18 @@ class TurnFinder:
         last = self._tail([QUESTION, ANSWER])
         # Text that follows only the last turn ends the conversation, not the turn.
         shared = last[: _common_prefix(last, self._tail([QUESTION, ANSWER, QUESTION]))]
-        stops, after_call = self._stop_tokens_in(shared) or self._stop_tokens_in(last), self._tail([QUESTION, CALL])
+        stops = self._stop_tokens_in(shared) or self._stop_tokens_in(last)
+        after_call = self._tail([QUESTION, CALL])
         if not any(template.token_text(id_) in after_call for id_ in stops):
             stops += self._stop_tokens_in(after_call)
         self.stop_ids = tuple(stops)
 
         self._stop = re.compile("|".join(re.escape(template.token_text(id_)) for id_ in self.stop_ids) or "(?!)")
         self._stop_distance = stop.start() if (stop := self._stop.search(last)) else 0  # from an answer's end
-        prompt = self.template.try_render([QUESTION], prompt=True)
-        self._header = prompt.removeprefix(self.template.try_render([QUESTION]))
+        prompt = template.try_render([QUESTION], prompt=True)
+        self._header = prompt.removeprefix(template.try_render([QUESTION]))
         # What the model writes before an answer's own text, such as a space.
-        before_answer, _, _ = self.template.try_render([QUESTION, ANSWER]).partition(PLACEHOLDER)
+        before_answer, _, _ = template.try_render([QUESTION, ANSWER]).partition(PLACEHOLDER)
         self._answer_prefix = before_answer.removeprefix(prompt)
 
     def find(self, messages: list[Message], variables: Variables) -> tuple[str, list[Span]]:
@@ -55,7 +56,8 @@ class TurnFinder:
 
     def _delimited(self, text: str, pieces: list[str]) -> list[Span]:
         """The answers' spans, from the template's own `{% generation %}` blocks."""
-        spans, end = [], 0
+        spans = []
+        end = 0
         for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
             start = end + len(outside)
             end = start + len(inside)
@@ -68,13 +70,12 @@ class TurnFinder:
         """One answer's span. Most templates only append, so rendering the messages up to it shows where it lies."""
         before = self.template.try_render(messages[:index], variables, prompt=True)
         through = self.template.try_render(messages[: index + 1], variables) if index + 1 < len(messages) else text
-        start = len(before) if before and text.startswith(before) else None
-        end = len(through) if through and text.startswith(through) else None
-        if start is None or end is None:  # others move the system message, or drop the reasoning of earlier turns
+        start = len(before) if text.startswith(before) else 0
+        end = len(through) if text.startswith(through) else 0
+        if not (start and end):  # others move the system message, or drop the reasoning of earlier turns
             first, last = self._changed(text, messages, variables, index)
-            if start is None:
-                start = len(text[:first].removesuffix(self._answer_prefix))
-            if end is None:
+            start = start or len(text[:first].removesuffix(self._answer_prefix))
+            if not end:
                 return start, self._stop_end(text, start, last) or last
         return start, max((stop.end() for stop in self._stop.finditer(text, start, end)), default=end)
 
@@ -90,8 +91,8 @@ class TurnFinder:
         """The end of the stop token that lies at `end`, or just after it."""
         for stop in self._stop.finditer(text, start):
             if stop.end() >= end:
-                spaces = len(text[end : stop.start()]) - len(text[end : stop.start()].lstrip())
-                return stop.end() if stop.start() <= end + spaces + self._stop_distance else None
+                gap = text[end : stop.start()].lstrip()
+                return stop.end() if len(gap) <= self._stop_distance else None
         return None
 
     def _tail(self, messages: list[Message]) -> str:
@@ -101,8 +102,8 @@ class TurnFinder:
     def _stop_tokens_in(self, tail: str) -> list[int]:
         """The first special token after an answer, else the last added one, as in `</tool_call><|im_end|>`."""
         added = self.template.added
-        positions = {id_: tail.find(self.template.token_text(id_)) for id_ in added if added[id_].content.strip()}
-        found = sorted((id_ for id_, at in positions.items() if at >= 0), key=positions.__getitem__)
+        found = [id_ for id_ in added if added[id_].content.strip() and self.template.token_text(id_) in tail]
+        found.sort(key=lambda id_: tail.find(self.template.token_text(id_)))
         return [id_ for id_ in found if added[id_].special][:1] or found[-1:]
 
 
@@ -115,6 +116,7 @@ def _common_prefix(text: str, other: str) -> int:
 class Rendered:
     """A rendered conversation, with the spans to train on and the spans masked out of those."""
 
+    conversation: Conversation
     text: str
     trained: list[Span]
     masked: list[Span]
@@ -139,24 +141,27 @@ class Example:
 
 
 def render(conversation: Conversation, turns: TurnFinder, options: ChatOptions) -> Rendered:
-    messages, variables = conversation.messages, {"tools": conversation.tools} | conversation.variables
+    messages = conversation.messages
+    variables = {"tools": conversation.tools} | conversation.variables
     text, answers = turns.find(messages, variables)
-    masked, unused = [], conversation.unused | left_out(turns.template, text, messages, variables)
+    trained = [(0, len(text))] if options.train_on_all else answers
+    unused = conversation.unused | left_out(turns.template, text, messages, variables)
+    masked = []
     for (opening, closing), answer in product(options.mask_between or (), answers):
         masked += _between(text, turns.without_stop(text, answer), opening, closing)
     for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
         if MASKS in message:
             answer = turns.without_stop(text, turns.locate(text, messages, variables, index))
             masked += masked_spans(message, text, answer, unused)
-    trained = [(0, len(text))] if options.train_on_all else answers
-    for message in (message for message in messages if message["role"] == "assistant"):
         reasoning = message.get("reasoning_content", "").strip()
         if message.get("weight") == 0:
             if options.train_on_all:
                 unused.add((OVERRULED, "an answer that is only context, which --train-on-all learns"))
         elif reasoning and reasoning in text and all(text.find(reasoning, *span) < 0 for span in trained):
             unused.add((OVERRULED, "reasoning that the chat template shows only as context"))
-    return Rendered(text, trained, masked, unused)
+    return Rendered(conversation, text, trained, masked, unused)
 
 
 def label(rendered: list[Rendered], turns: TurnFinder) -> list[Example]:
@@ -179,21 +184,9 @@ def _touching(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
 
 def _between(text: str, answer: Span, opening: str, closing: str) -> list[Span]:
     """The spans of an answer from `opening` through `closing`."""
-    at, end = answer
-    spans = []
-    while (start := text.find(opening, at, end)) >= 0:
-        inside = start + len(opening)
-        stop = text.find(closing, inside, end)
-        if stop < 0 or opening in text[inside:stop]:
-            raise _unbalanced(opening, closing)
-        if closing in text[at:start]:
-            raise _unbalanced(closing, opening)
-        at = stop + len(closing)
-        spans.append((start, at))
-    if closing in text[at:end]:
-        raise _unbalanced(closing, opening)
-    return spans
-
-
-def _unbalanced(found: str, missing: str) -> UserError:
-    return UserError(f"an answer has {found!r} without its {missing!r}. Balance them, or change --mask-between.")
+    pair = re.compile(f"{re.escape(opening)}(.*?){re.escape(closing)}", re.DOTALL)
+    pieces = pair.split(text[slice(*answer)])  # outside a pair and inside one, in turn
+    for found, missing in ((opening, closing), (closing, opening)):
+        if any(found in piece for piece in pieces):
+            raise UserError(f"an answer has {found!r} without its {missing!r}. Balance them, or change --mask-between.")
+    return [match.span() for match in pair.finditer(text, *answer)]

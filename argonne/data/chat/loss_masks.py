@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from argonne.data.chat.messages import DETAILS, LOSS_FLAGS, MASKS, parse_json, weight_of
+from argonne.data.chat.messages import DETAILS, LOSS_FLAGS, MASKS, parse_list, weight_of
 from argonne.data.chat.template import Message
 from argonne.data.chat.unused import OVERRULED, THINK_TAG, Unused
 from argonne.errors import UserError
@@ -25,16 +25,16 @@ def apply_loss_flags(messages: list[Message], unused: Unused) -> list[Message]:
 
 
 def _read_loss_flags(message: Message, unused: Unused) -> Message:
-    message, weight, masks = dict(message), weight_of(message), {}
+    weight = weight_of(message)
     weights = [weight]
+    masks = {}
+    message = {name: value for name, value in message.items() if name not in LOSS_FLAGS}
     if "training_detail" in message:
         message["train_detail"] = message.pop("training_detail")
     for field, name in DETAILS.items():
-        if details := parse_json(message.pop(name, None) or None, name):
-            spans = [_read_detail(detail, name) for detail in (details if isinstance(details, list) else [details])]
+        if spans := [_read_detail(detail, name) for detail in parse_list(message.pop(name, None), name)]:
             weights += [weight for _, weight in spans]
             masks[field] = _gaps([span for span, weight in spans if weight != 0], len(message.get(field, "")))
-    message = {name: value for name, value in message.items() if name not in LOSS_FLAGS}
     if message["role"] != "assistant":
         if any(weights):
             unused.add((OVERRULED, f"a loss flag on a {message['role']} turn, which needs --train-on-all"))
@@ -59,7 +59,8 @@ def _read_detail(detail: Any, name: str) -> tuple[Span, float | None]:
 
 def _gaps(spans: list[Span], length: int) -> list[Span]:
     """The complement of `spans` in a text of this length."""
-    gaps, at = [], 0
+    gaps = []
+    at = 0
     for start, end in sorted([*spans, (length, length)]):
         if at < min(start, length):
             gaps.append((at, min(start, length)))
@@ -85,12 +86,17 @@ def _joined(answer: Message, calling: Message) -> Message | None:
 
 def masked_spans(message: Message, text: str, answer: Span, unused: Unused) -> list[Span]:
     """Where a message's `MASKS` lie in the rendered text. Templates trim a field, and lay out its reasoning anew."""
-    spans, (at, end) = [], answer
+    spans = []
+    at, end = answer
     for field in reversed(DETAILS):  # reasoning comes first
-        value, shown = message.get(field, ""), []
-        for start, piece in _pieces(value):
+        value = message.get(field, "")
+        shown = []  # each piece's span in the field, and how far it has moved in the text
+        stop = 0
+        for piece in filter(None, map(str.strip, re.split(f"({THINK_TAG})", value))):
+            start = value.find(piece, stop)
+            stop = start + len(piece)
             if (found := text.find(piece, at, end)) >= 0:
-                shown.append((start, start + len(piece), found - start))
+                shown.append((start, stop, found - start))
                 at = found + len(piece)
         for first, last in message[MASKS].get(field, ()):
             inside = [(max(first, a) + shift, min(last, b) + shift) for a, b, shift in shown if a < last and first < b]
@@ -99,13 +105,3 @@ def masked_spans(message: Message, text: str, answer: Span, unused: Unused) -> l
             elif value[first:last].strip():
                 unused.add((OVERRULED, "a loss flag on text that the chat template drops or rewrites"))
     return spans
-
-
-def _pieces(value: str) -> list[tuple[int, str]]:
-    """The tags around reasoning and the trimmed text between them, each with its offset."""
-    pieces, start = [], 0
-    for piece in re.split(f"({THINK_TAG})", value):
-        if piece.strip():
-            pieces.append((start + len(piece) - len(piece.lstrip()), piece.strip()))
-        start += len(piece)
-    return pieces

@@ -39,12 +39,10 @@ def read_messages(value: Any, name: str) -> list[Message]:
 
 
 def read_tools(value: Any) -> Tools:
-    if not value or not (tools := parse_json(value, "tools")):
-        return None
-    tools = [parse_json(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = [parse_json(tool, "a tool") for tool in parse_list(value, "tools")]
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError("tools must be a list of JSON schemas.")
-    return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools]
+    return [tool if "function" in tool or "name" not in tool else _as_function(tool) for tool in tools] or None
 
 
 def read_text(value: Any, name: str) -> str:
@@ -64,6 +62,12 @@ def parse_json(value: Any, name: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"{name} is not valid JSON ({error}). Correct it.") from error
+
+
+def parse_list(value: Any, name: str) -> list[Any]:
+    """A new list of the items that a value holds, which may be none or a single one."""
+    items = parse_json(value or None, name) or []
+    return [*items] if isinstance(items, list) else [items]
 
 
 def weight_of(item: dict[str, Any]) -> float | None:
@@ -89,16 +93,17 @@ def _read_message(item: dict[str, Any]) -> Message:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
         content, calls = _split_calls(content)
-    calls = _as_list(parse_json(calls or None, "a tool call") or [])
+    calls = parse_list(calls, "a tool call")
     if content is None and not calls and message.keys().isdisjoint(("refusal", *REASONING)):
         raise UserError(f'a message from the {role} has no "content". Give it some, or remove it.')
-    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+    if role == "tool" and isinstance(content, dict | list) and not (content and _parts(content, "text") == content):
         content = json.dumps(content, ensure_ascii=False, default=str)
 
     reasoning = next(filter(None, map(message.get, REASONING)), None)
     message = {key: value for key, value in message.items() if key not in REASONING or value or value == ""}
     if role == "assistant" and isinstance(content, list):
-        thoughts, called = _parts(content, "reasoning", "thinking"), _parts(content, "tool_call")
+        thoughts = _parts(content, "reasoning", "thinking")
+        called = _parts(content, "tool_call")
         calls += [parse_json(part.get("value", part), "a tool call") for part in called]
         content = [part for part in content if part not in called and (reasoning or part not in thoughts)]
         reasoning = reasoning or thoughts
@@ -114,10 +119,11 @@ def _text_field(name: str, value: Any) -> Message:
     """A message's field as text. Loss flags on its parts become flags on spans, as in axolotl."""
     fields: Message = {name: read_text(value, f"a message's {name}")}
     if isinstance(value, list) and any(weight_of(part) is not None for part in value):
-        fields[DETAILS[name]], start = [], 0
+        details = fields[DETAILS[name]] = []
+        start = 0
         for part in value:
             end = start + len(_text_of_part(part, name))
-            fields[DETAILS[name]].append({"begin_offset": start, "end_offset": end - 1, "weight": weight_of(part)})
+            details.append({"begin_offset": start, "end_offset": end - 1, "weight": weight_of(part)})
             start = end
     return fields
 
@@ -139,17 +145,15 @@ def _parts(content: list[Any], *types: str) -> list[dict[str, Any]]:
     return [part for part in content if isinstance(part, dict) and part.get("type") in types]
 
 
-def _is_parts(content: Any) -> bool:
-    return bool(content) and _parts(content, "text") == content
-
-
 def _split_calls(value: Any) -> tuple[str, Any]:
     """The text and the calls of a `function_call` turn, which LlamaFactory lets start with reasoning or use tags."""
     if not isinstance(value, str) or value.lstrip().startswith(("{", "[")):
         return "", value
     if tagged := _TAGGED_CALL.findall(value):
         return _TAGGED_CALL.sub("", value).strip(), [parse_json(call, "a tool call") for call in tagged]
-    return (thought[0].strip(), value[thought.end() :]) if (thought := _THOUGHT.match(value)) else ("", value)
+    if thought := _THOUGHT.match(value):
+        return thought[0].strip(), value[thought.end() :]
+    return "", value
 
 
 def _read_call(call: Any) -> dict[str, Any]:
@@ -166,7 +170,3 @@ def _read_call(call: Any) -> dict[str, Any]:
 
 def _as_function(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [*value] if isinstance(value, list) else [value]

@@ -3,7 +3,7 @@
 The field names of `ExampleManifest`, `Split` and `ChatDataset` are stored formats.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -69,6 +69,10 @@ class ExampleStore(IndexedStore[ExampleManifest]):
     def _by_hash(self) -> np.ndarray:
         return np.argsort(self.memmap(TABLE)["hash"], kind="stable")
 
+    @cached_property
+    def _sorted(self) -> np.ndarray:
+        return self.memmap(TABLE)[self._by_hash]
+
     def example(self, index: int) -> Example:
         ids, labels, starts = self._mapped
         start, end = starts[index : index + 2]
@@ -80,7 +84,8 @@ class ExampleStore(IndexedStore[ExampleManifest]):
 
     def label_counts(self, vocab_size: int) -> np.ndarray:
         """How often each token is a label."""
-        (ids, labels, _), counts = self._mapped, np.zeros(vocab_size, dtype=np.int64)
+        ids, labels, _ = self._mapped
+        counts = np.zeros(vocab_size, dtype=np.int64)
         for start in range(0, len(ids), _CHUNK):
             counts += np.bincount(ids[start : start + _CHUNK][labels[start : start + _CHUNK]], minlength=vocab_size)
         return counts
@@ -88,20 +93,18 @@ class ExampleStore(IndexedStore[ExampleManifest]):
     def indices(self, split: Split) -> np.ndarray:
         return self._by_hash[split.first : split.first + split.examples]
 
-    def longest(self, split: Split) -> int:
-        return int(self.memmap(TABLE)["length"][self.indices(split)].max(initial=1)) - 1
-
-    def hashes(self, split: Split) -> np.ndarray:
-        return self.memmap(TABLE)["hash"][self.indices(split)]
+    def entries(self, split: Split) -> np.ndarray:
+        return self.memmap(TABLE)[self.indices(split)]
 
     def train_dataset(self, name: str, val_cap: int) -> "ChatDataset":
         """Hold out whole examples of up to `val_cap` tokens in all: at least one, or none if `val_cap` is 0."""
-        total, held = self.manifest.examples, 0
+        total = self.manifest.examples
+        held = 0
         if val_cap:
             if total < 2:
                 raise UserError(f"{name} has only one example, which validation needs. Give more data, or --val-data.")
             wanted = self._count_within(holdout_size(self.manifest.tokens, val_cap))
-            hashes = self.memmap(TABLE)["hash"][self._by_hash]
+            hashes = self._sorted["hash"]
             with_copies = int(np.count_nonzero(hashes <= hashes[wanted - 1]))  # a copy would leak into training
             held = with_copies if 2 * with_copies <= total else min(wanted, total - 1)
         return ChatDataset(name, str(self.folder), self.manifest.sha256, self._split(held, total), self._split(0, held))
@@ -112,11 +115,11 @@ class ExampleStore(IndexedStore[ExampleManifest]):
 
     def _count_within(self, tokens: int) -> int:
         """How many examples, in the order of their hashes, fit in `tokens`, and at least one."""
-        lengths = self.memmap(TABLE)["length"][self._by_hash] - 1
-        return max(1, int(np.searchsorted(np.cumsum(lengths), tokens, side="right")))
+        totals = np.cumsum(self._sorted["length"] - 1)
+        return max(1, bisect_right(totals, tokens))
 
     def _split(self, first: int, end: int) -> Split:
-        entries = self.memmap(TABLE)[self._by_hash[first:end]]
+        entries = self._sorted[first:end]
         return Split(first, len(entries), int(entries["length"].sum()) - len(entries), int(entries["labels"].sum()))
 
 
@@ -130,13 +133,17 @@ class ChatDataset(Dataset):
     validation: Split
 
     @property
+    def store(self) -> ExampleStore:
+        return ExampleStore(self.folder)
+
+    @property
     def train_tokens(self) -> int:
         return self.training.tokens
 
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
     ) -> Iterator[tuple[Row, Cursor]]:
-        packed = PackedSequences(self.folder, self.training, block_size)
+        packed = PackedSequences(self.store, self.training, block_size)
         for _, index, after in shuffled_epochs(len(packed), seed, cursor):
             yield packed.row(index), after
 
@@ -144,10 +151,10 @@ class ChatDataset(Dataset):
 class PackedSequences:
     """One split of a store, packed: each item is the list of examples in one sequence."""
 
-    def __init__(self, folder: str, split: Split, block_size: int, skipped_hashes: ArrayLike = ()) -> None:
-        self._store = ExampleStore(folder)
-        indices = self._store.indices(split)[~np.isin(self._store.hashes(split), skipped_hashes)]
-        entries = self._store.memmap(TABLE)[indices]
+    def __init__(self, store: ExampleStore, split: Split, block_size: int, skipped_hashes: ArrayLike = ()) -> None:
+        self._store = store
+        indices = store.indices(split)[~np.isin(store.entries(split)["hash"], skipped_hashes)]
+        entries = store.memmap(TABLE)[indices]
         lengths = entries["length"] - 1  # the last token is only a target
         if lengths.max(initial=0) > block_size:
             raise UserError(f"these conversations were prepared for a larger --block-size than {block_size}.")
@@ -178,7 +185,8 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
     for example, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         fit = bisect_left(spaces, length)
         if fit == len(spaces):
-            sequence, space = count, capacity
+            sequence = count
+            space = capacity
             count += 1
         else:
             space = spaces[fit]

@@ -22,7 +22,7 @@ from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest,
 from argonne.data.chat.template import Template, default_template, template_of, tool_use_template
 from argonne.data.chat.unused import describe_unused
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import File, Record, SkipCounter
+from argonne.data.readers.base import File, Record, SkipCounter, list_reasons
 from argonne.data.store.base import StoreWriter
 from argonne.data.store.cache import digest_of, fingerprint_files
 from argonne.data.store.tokenize import id_type, in_batches
@@ -46,7 +46,8 @@ class ExampleSettings:
 
     @cached_property
     def digest(self) -> str:
-        tokenizer, chat = self.tokenizer, self.chat
+        tokenizer = self.tokenizer
+        chat = self.chat
         rendering = [tokenizer.fingerprint, tokenizer.pad_id, tokenizer.chat_template, self.date]
         if for_tools := tool_use_template(tokenizer):
             rendering.append(for_tools)
@@ -66,18 +67,22 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
     unused: Counter[tuple[str, str]] = Counter()
     skips = SkipCounter(settings.reading.skip_bad_rows)
     manifest = ExampleManifest(settings.digest, id_type(settings.tokenizer))
-    writer, lowest_hash, log_progress = StoreWriter(partial, manifest.arrays()), 2**64, throttled()
-    pairs = _render_all(files, settings, turns, skips)
-    for batch, _ in in_batches(pairs, _BATCH_CHARS, lambda pair: len(pair[1].text)):
-        examples, entries = [], []
-        for (conversation, rendered), whole in zip(batch, label([item for _, item in batch], turns), strict=True):
+    writer = StoreWriter(partial, manifest.arrays())
+    lowest_hash = 2**64
+    log_progress = throttled()
+    for batch, _ in in_batches(_render_all(files, settings, turns, skips), _BATCH_CHARS, lambda item: len(item.text)):
+        examples = []
+        entries = []
+        for rendered, whole in zip(batch, label(batch, turns), strict=True):
             unused.update(rendered.unused)
             example = whole.cut(settings.block_size)
             if not len(example.ids):
                 skips.by_reason[TOO_LONG if whole.labelled.any() else NO_ANSWER] += 1
                 continue
-            if (digest := _content_hash(conversation)) < lowest_hash:
-                lowest_hash, manifest.prompt = digest, _first_question(conversation)
+            digest = _content_hash(rendered.conversation)
+            if digest < lowest_hash:
+                lowest_hash = digest
+                manifest.prompt = _first_question(rendered.conversation)
             examples.append(example)
             entries.append((len(example.ids), example.labelled.sum(), digest))
             manifest.examples += 1
@@ -96,16 +101,16 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
 
 def _render_all(
     files: Sequence[File], settings: ExampleSettings, turns: TurnFinder, skips: SkipCounter
-) -> Iterator[tuple[Conversation, Rendered]]:
+) -> Iterator[Rendered]:
     reading = settings.reading
     conversations = _conversations(files, settings, skips)
     for _ in islice(conversations, reading.skip_documents):
         skips.by_reason.clear()  # those records belong to an earlier shard
     for record, conversation in islice(conversations, reading.max_documents):
         try:
-            yield conversation, render(conversation, turns, settings.chat)
+            yield render(conversation, turns, settings.chat)
         except UserError as error:
-            skips.bad_record(record.where, str(error).rstrip("."))
+            skips.bad_record(record.where, error)
 
 
 def _conversations(
@@ -116,7 +121,7 @@ def _conversations(
         try:
             conversation, columns = recognise(record.values, named, settings.reading.version)
         except UserError as error:
-            skips.bad_record(record.where, str(error).rstrip("."))
+            skips.bad_record(record.where, error)
             continue
         if conversation.messages:
             skips.note(f"reading conversations from: {columns}")
@@ -136,8 +141,7 @@ def _first_question(conversation: Conversation) -> str:
 
 
 def describe_dropped(dropped: dict[str, int]) -> str:
-    causes = ", ".join(f"{count:,} {cause}" for cause, count in sorted(dropped.items()))
-    return f"{sum(dropped.values()):,} dropped" + (f" ({causes})" if causes else "")
+    return f"{sum(dropped.values()):,} dropped ({list_reasons(dropped)})" if dropped else "0 dropped"
 
 
 def _nothing_left(name: str, dropped: Counter[str], settings: ExampleSettings) -> UserError:

@@ -39,7 +39,8 @@ def left_out(template: Template, text: str, messages: list[Message], variables: 
             lost.add(f"the variable {name!r}")
 
     for index, message in enumerate(messages):
-        content, calls = message["content"].strip(), message.get("tool_calls", [])
+        content = message["content"].strip()
+        calls = message.get("tool_calls", [])
         if any(call["function"]["name"] not in text for call in calls):
             raise _refusal("tool calls")
         if message["role"] != "assistant" and content not in text:
@@ -95,10 +96,10 @@ def _refusal(what: str) -> RenderError:
 
 def describe_unused(counts: Mapping[tuple[str, str], int]) -> list[str]:
     """A line for each heading, with the number of conversations that have each part."""
+    commonest_first = sorted(counts.items(), key=lambda item: (-item[1], item))
     lines = []
     for heading in (LEFT_OUT, OVERRULED, UNREAD):
-        found = sorted((-count, part) for (kind, part), count in counts.items() if kind == heading)
-        parts = [f"{part} (in {-count:,})" for count, part in found]
+        parts = [f"{part} (in {count:,})" for (kind, part), count in commonest_first if kind == heading]
         if len(parts) > _MOST_SHOWN:
             parts[_MOST_SHOWN:] = [f"and {len(parts) - _MOST_SHOWN:,} more"]
         if parts:

@@ -1,10 +1,12 @@
 """Benchmark tasks as text: a row becomes a context and a continuation for each choice, as in lm-evaluation-harness."""
 
 import difflib
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +45,13 @@ def _hellaswag(activity_label: Any, ctx_a: Any, ctx_b: Any, endings: Any, label:
     return _multiple_choice(without_markup(query), choices, _index(label, len(choices)))
 
 
-def _arc(question: Any, choices: Any, answer_key: Any) -> Example:
+def _arc(question: Any, choices: Any, answerKey: Any) -> Example:
     choices = parse_cell(choices)
     if not isinstance(choices, dict) or not {"text", "label"} <= choices.keys():
         raise BadRow("its choices must hold two lists, `text` and `label`")
-    texts, labels, key = _texts(choices["text"]), _texts(choices["label"]), _text(answer_key).strip()
+    texts = _texts(choices["text"])
+    labels = _texts(choices["label"])
+    key = _text(answerKey).strip()
     if key not in labels[: len(texts)]:
         raise BadRow(f"its answerKey is {key!r:.60}, which labels none of its choices")
     return _multiple_choice(f"Question: {_text(question)}\nAnswer:", texts, labels.index(key))
@@ -90,24 +94,24 @@ def _own(query: Any, choices: Any, gold: Any) -> Example:
 
 @dataclass(frozen=True)
 class _Format:
-    to_example: Callable[..., Example]
-    columns: tuple[str, ...]  # the arguments of `to_example`
+    to_example: Callable[..., Example]  # its parameters are named after the columns
     dataset: str = ""  # on the Hub
     split: str = "validation"
 
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(inspect.signature(self.to_example).parameters)
 
-_ARC = "question", "choices", "answerKey"
-_LAMBADA = _Format(_lambada, ("text",), "EleutherAI/lambada_openai:config=default", "test")
-_OWN = _Format(_own, ("query", "choices", "gold"))
+
+_LAMBADA = _Format(_lambada, "EleutherAI/lambada_openai:config=default", "test")
+_OWN = _Format(_own)
 _BUILT_IN = {
-    "hellaswag": _Format(_hellaswag, ("activity_label", "ctx_a", "ctx_b", "endings", "label"), "Rowan/hellaswag"),
-    "arc_easy": _Format(_arc, _ARC, "allenai/ai2_arc:config=ARC-Easy", "test"),
-    "arc_challenge": _Format(_arc, _ARC, "allenai/ai2_arc:config=ARC-Challenge", "test"),
-    "piqa": _Format(_piqa, ("goal", "sol1", "sol2", "label"), "baber/piqa"),
-    "winogrande": _Format(
-        _winogrande, ("sentence", "option1", "option2", "answer"), "allenai/winogrande:config=winogrande_xl"
-    ),
-    "boolq": _Format(_boolq, ("passage", "question", "label"), "aps/super_glue:config=boolq"),
+    "hellaswag": _Format(_hellaswag, "Rowan/hellaswag"),
+    "arc_easy": _Format(_arc, "allenai/ai2_arc:config=ARC-Easy", "test"),
+    "arc_challenge": _Format(_arc, "allenai/ai2_arc:config=ARC-Challenge", "test"),
+    "piqa": _Format(_piqa, "baber/piqa"),
+    "winogrande": _Format(_winogrande, "allenai/winogrande:config=winogrande_xl"),
+    "boolq": _Format(_boolq, "aps/super_glue:config=boolq"),
     "lambada": _LAMBADA,
     "lambada_openai": _LAMBADA,
 }

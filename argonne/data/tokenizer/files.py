@@ -2,13 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import processors
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
@@ -71,8 +70,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     if os.path.lexists(path := folder / "tokenizer.json"):
         return _assemble(path, _read_text(path), folder)
     if (path := folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        special = [*special_tokens(read_tokenizer_config(folder)), *_END_TOKENS]
-        return _assemble(path, _from_merges(folder, _read_text(folder / "merges.txt"), special), folder)
+        return _assemble(path, _from_merges(folder), folder)
     if (path := folder / "tokenizer.model").exists():
         return _assemble(path, _from_sentencepiece(path), folder)
     return None
@@ -80,7 +78,8 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Write what `AutoTokenizer` and `GenerationConfig` load."""
-    settings, template = tokenizer_config(tokenizer), exported_template(tokenizer)
+    settings = tokenizer_config(tokenizer)
+    template = exported_template(tokenizer)
     folder.mkdir(parents=True, exist_ok=True)
     for name in OVERRIDING_FILES:
         remove(folder / name)
@@ -107,17 +106,19 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(f"{path} is not a tokenizer: {error}. Give a tokenizer.json or its folder.") from error
-    settings, stops = (read_tokenizer_config(folder), read_stop_ids(folder)) if folder else ({}, [])
+    settings = read_tokenizer_config(folder) if folder else {}
+    stops = read_stop_ids(folder) if folder else []
     if _add_listed_tokens(backend, settings, path, folder):
         definition = backend.to_str()
     sides = {"padding_side": backend.padding, "truncation_side": backend.truncation}
     settings = {name: limit["direction"] for name, limit in sides.items() if limit} | settings
 
-    def id_of(role: str) -> int | None:
+    def id_of(role: str, required: bool = True) -> int | None:
         token = settings.get(role)
-        if token is not None and (not isinstance(token, str) or backend.token_to_id(token) is None):
+        id_ = backend.token_to_id(token) if isinstance(token, str) else None
+        if required and id_ is None and token is not None:
             raise UserError(f"{role} is {token!r}, which {path} doesn't have. Correct it in tokenizer_config.json.")
-        return None if token is None else backend.token_to_id(token)
+        return id_
 
     stops = [id_ for id_ in stops if 0 <= id_ < 2**32 and backend.id_to_token(id_) is not None]
     ends = [id_ for id_ in (id_of("eos_token"), *stops, *map(backend.token_to_id, _END_TOKENS)) if id_ is not None]
@@ -129,11 +130,14 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
     before, _ = _added_around(backend)
     if len(before) > 1:
         raise UserError(f"{path} puts {len(before)} tokens before every text, and Argonne supports at most one.")
-    begin_id = before[0] if before else id_of("bos_token") if settings.get("add_bos_token") else None
-    stop_ids = tuple(id_ for id_ in dict.fromkeys(stops) if id_ != ends[0])
-    pad_id = backend.token_to_id(pad) if isinstance(pad := settings.get("pad_token"), str) else None
+    begin_id = next(iter(before), None)
+    if not before and settings.get("add_bos_token"):
+        begin_id = id_of("bos_token")
     if folder is None:
         return Tokenizer(definition, ends[0], begin_id)
+
+    stop_ids = tuple(id_ for id_ in dict.fromkeys(stops) if id_ != ends[0])
+    pad_id = id_of("pad_token", required=False)
     templates = _read_templates(folder, settings.pop("chat_template", None))
     tokenizer = Tokenizer(definition, ends[0], begin_id, pad_id, stop_ids, templates.pop("default", None))
     if templates:
@@ -145,10 +149,12 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Settings, path: Path, folder: Path | None) -> bool:
     """Add the tokens that only the files beside `path` list, as transformers does. Returns whether there were any."""
-    source, entries = "tokenizer_config.json", settings.get("added_tokens_decoder")
+    source = "tokenizer_config.json"
+    entries = settings.get("added_tokens_decoder")
     try:
         if entries is None and folder:
-            source, special = "added_tokens.json", special_tokens(settings)
+            source = "added_tokens.json"
+            special = special_tokens(settings)
             ids = read_json(folder / source)
             entries = {id_: {"content": token, "special": token in special} for token, id_ in ids.items()}
         listed = {
@@ -207,23 +213,23 @@ def _portable_definition(tokenizer: Tokenizer) -> str:
     return backend.to_str()
 
 
-def _from_merges(folder: Path, merges_text: str, special: Sequence[str]) -> str:
+def _from_merges(folder: Path) -> str:
     """Convert vocab.json and merges.txt: to GPT-2's byte-level BPE, unless the folder names another class."""
-    if read_json(folder / "tokenizer_config.json").get("tokenizer_class") not in _PLAIN_CLASSES:
+    settings = read_tokenizer_config(folder)
+    if settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         return _convert(folder / "vocab.json", "AutoTokenizer").to_str()
-    vocabulary = read_json(folder / "vocab.json")
-    lines = [line for line in merges_text.splitlines() if line.strip() and not line.startswith("#version")]
-    merges: list[Any] = [tuple(line.split()) for line in lines]
     try:
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+        vocabulary, merges = models.BPE.read_file(f"{folder}/vocab.json", f"{folder}/merges.txt")
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(f"vocab.json and merges.txt in {folder} don't make a tokenizer: {error}.") from error
-    for token in vocabulary.keys() - {"".join(merge) for merge in merges} - set(special):
+    special = [token for token in (*special_tokens(settings), *_END_TOKENS) if token in vocabulary]
+    for token in vocabulary.keys() - map("".join, merges) - set(special):
         if any(token[:cut] in vocabulary and token[cut:] in vocabulary for cut in range(1, len(token))):
             raise UserError(f"merges.txt in {folder} is cut short: no merge in it makes {token!r}. Copy it again.")
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([token for token in special if token in vocabulary])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
     return backend.to_str()
 
 

@@ -74,19 +74,15 @@ def named_tokens(settings: Settings) -> dict[str, str]:
 
 def special_tokens(settings: Settings) -> list[str]:
     """The named special tokens, and those that are only listed."""
-    lists = (_as_list(settings.get(name)) for name in ("additional_special_tokens", "extra_special_tokens"))
-    return [
-        *named_tokens(settings).values(),
-        *(token for tokens in lists for token in tokens if isinstance(token, str)),
-    ]
+    listed = _as_list(settings.get("additional_special_tokens")) + _as_list(settings.get("extra_special_tokens"))
+    return [*named_tokens(settings).values(), *(token for token in listed if isinstance(token, str))]
 
 
 def keep_settings(tokenizer: Tokenizer, settings: Settings, folder: Path) -> Tokenizer:
     """Store in `tokenizer` whatever the files in `folder` say beyond its own fields."""
     model = read_json(folder / "config.json")
-    family = re.sub(
-        r"tokenizer(fast)?|_moe", "", str(settings.get("tokenizer_class") or model.get("model_type")).lower()
-    )
+    kind = str(settings.get("tokenizer_class") or model.get("model_type"))
+    family = re.sub(r"tokenizer(fast)?|_moe", "", kind.lower())
     assumed = _CLASS_DEFAULTS.get(family, {})
     if all(tokenizer.backend.token_to_id(token) is not None for token in named_tokens(assumed).values()):
         settings = assumed | settings
