@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,11 +51,11 @@ class ArgonneModel(GPT):
         """The initial weights follow torch's global seed. `save_pretrained` writes the tokenizer, if there is one."""
         device = torch.get_default_device()
         with torch.device("cpu"):
-            self._build(SavedModel(config, {}, tokenizer), int(torch.randint(2**62, ())), device, torch.float32)
+            seed = int(torch.randint(2**62, ()))
+            self._build(SavedModel(config, {}, tokenizer, seed), device, torch.float32)
 
-    def _build(
-        self, saved: SavedModel, seed: int, device: torch.device, dtype: torch.dtype, edit: Edit | None = None
-    ) -> None:
+    def _build(self, saved: SavedModel, device: torch.device, dtype: torch.dtype, edit: Edit | None = None) -> None:
+        seed = saved.seed
         with on_meta_device():
             super().__init__(saved.config)
             apply_design(self)
@@ -67,8 +68,8 @@ class ArgonneModel(GPT):
                 apply_edit(self, edit, seed)
         stored = stored_tensors(self)
         known = {*self.state_dict(), *stored, *(stock_name(self, name) for name in stored)}
-        if unknown := sorted(set(saved.weights) - known):
-            raise UserError(f"the model has no parameter {unknown[0]}. Load it with the code that trained it.")
+        if unknown := saved.weights.keys() - known:
+            raise UserError(f"the model has no parameter {min(unknown)}. Load it with the code that trained it.")
         Materializer(self, saved.weights, seed, device, dtype, dtype)(self)
         self.tokenizer = saved.tokenizer
         self.use_cache = edit is None  # a layer of the user's own may mix positions without the KV cache
@@ -103,10 +104,10 @@ class ArgonneModel(GPT):
         cls, saved: SavedModel, device: torch.device, dtype: torch.dtype, edit: Edit | None
     ) -> "ArgonneModel":
         model = cls.__new__(cls)  # `__init__` would draw weights only to have them replaced
-        model._build(saved, saved.seed, device, dtype, edit)
-        needed = (name for name, tensor in saved_tensors(model).items() if isinstance(tensor, nn.Parameter))
-        if missing := [name for name in needed if not {name, stock_name(model, name)} & saved.weights.keys()]:
-            raise UserError(f"there are no weights for {missing[0]}. Load the model with the code that trained it.")
+        model._build(saved, device, dtype, edit)
+        for name, tensor in saved_tensors(model).items():
+            if isinstance(tensor, nn.Parameter) and saved.weights.keys().isdisjoint([name, stock_name(model, name)]):
+                raise UserError(f"there are no weights for {name}. Load the model with the code that trained it.")
         return model.eval()
 
     def forward(
@@ -116,8 +117,9 @@ class ArgonneModel(GPT):
         if targets is None or not self.training:
             with nullcontext() if token_weights() is None else adding_losses(None):  # a teacher adds no losses
                 return super().forward(idx, targets, positions)
-        labelled, added = (targets != IGNORE).view(idx.shape), list[AddedLoss]()
-        with adding_losses((labelled / labelled.sum()).to(next(self.parameters()).device), added):
+        labelled = (targets != IGNORE).view(idx.shape).to(next(self.parameters()).device)
+        added: list[AddedLoss] = []
+        with adding_losses(labelled / labelled.sum(), added):
             logits, loss = super().forward(idx, targets, positions)
         assert loss is not None
         return logits, sum((other.loss.to(loss.device) for other in added), loss)
@@ -168,12 +170,14 @@ class ArgonneModel(GPT):
             raise UserError(
                 "idx must be a [batch, time] tensor of ids, such as torch.tensor([tokenizer.encode(text)])."
             )
-        rows, stopped = idx.tolist(), [False] * len(idx)
+        rows = idx.tolist()
+        stopped = [False] * len(rows)
         with evaluating(self):
             for step in self.stream(idx.tolist(), max_new_tokens, temperature, top_k, top_p, generator=generator):
                 for row, id_, done in zip(rows, step, stopped, strict=True):
                     row.append(row[-1] if done else id_)
-                if all(stopped := [row[-1] in stop_ids for row in rows]):
+                stopped = [row[-1] in stop_ids for row in rows]
+                if all(stopped):
                     break
         return torch.tensor(rows, device=idx.device)
 
@@ -189,9 +193,11 @@ class ArgonneModel(GPT):
         generator: torch.Generator | None = None,
     ) -> Iterator[list[int | None]]:
         """Yield a new id for each prompt at a time, or None once it has drawn a stop id. Their lengths may differ."""
-        config, weight = self.config, next(self.embedding.parameters())
-        for id_ in (id_ for prompt in prompts for id_ in prompt if not 0 <= id_ < config.vocab_size):
-            raise UserError(f"id {id_} is outside the model's {config.vocab_size} ids. Use the model's own tokenizer.")
+        size = self.config.vocab_size
+        for id_ in chain.from_iterable(prompts):
+            if not 0 <= id_ < size:
+                raise UserError(f"id {id_} is outside the model's {size} ids. Use the model's own tokenizer.")
+        weight = next(self.embedding.parameters())
         emulated = weight.is_cpu and weight.element_size() == 2 and not has_bf16(weight.device)
         with evaluating(self):
             yield from generate(
@@ -199,8 +205,8 @@ class ArgonneModel(GPT):
                 prompts,
                 max_new_tokens=max_new_tokens,
                 sampling=Sampling(temperature, top_k, top_p),
-                block_size=config.block_size,
-                vocab_size=self.tokenizer.vocab_size if self.tokenizer else config.vocab_size,
+                block_size=self.config.block_size,
+                vocab_size=self.tokenizer.vocab_size if self.tokenizer else size,
                 stop_ids=stop_ids,
                 generator=generator,
                 device=weight.device,

@@ -89,7 +89,8 @@ def is_sealed(path: Path) -> bool:
 
 def settings_file(out: Path) -> Path | None:
     """Where a run may write its settings. None if the user has a file under both names."""
-    usual, other = out / SETTINGS, out / RESOLVED_SETTINGS
+    usual = out / SETTINGS
+    other = out / RESOLVED_SETTINGS
     if not os.path.lexists(other) and (not os.path.lexists(usual) or (is_run(out) and is_sealed(usual))):
         return usual
     return other if not os.path.lexists(other) or is_sealed(other) else None
@@ -108,7 +109,8 @@ def others_files(out: Path) -> list[str]:
 
 def is_ours(path: Path) -> bool:
     """Whether this file or folder is the output of a run, an export, a report or the cache."""
-    name, folder = path.name, path.parent
+    name = path.name
+    folder = path.parent
     if re.fullmatch(rf"({_RUN_NAMES}|tensorboard|wandb){_SET_ASIDE}", name):
         return is_run(folder)
     if re.fullmatch(r"rank\d+\.(log|alive)", name):

@@ -139,7 +139,8 @@ def _load(plugin: Plugin) -> Functions:
             names = cloudpickle.loads(base64.b64decode(plugin.pickled))
         else:
             module = sys.modules[_MODULE] = ModuleType(_MODULE)
-            module.__file__, names = plugin.name, vars(module)
+            module.__file__ = plugin.name
+            names = vars(module)
             exec(compile(plugin.source or "", plugin.name, "exec"), names)
     functions = Functions(*map(names.get, Functions._fields))
     for name in Functions._fields:

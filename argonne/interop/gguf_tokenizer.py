@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NoReturn
 
-from gguf import GGUFWriter, Keys, TokenType
+from gguf import GGUFWriter, TokenType
 
 from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
@@ -31,6 +31,7 @@ _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # llama.cpp reads no list of stop tokens, but it ends generation at the token in each of these roles.
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def add_tokenizer(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
@@ -75,7 +76,8 @@ def _describe(steps: list[Definition]) -> str:
 
 def _check_added_tokens(tokenizer: Tokenizer) -> None:
     """Refuse the matching flags that GGUF can't store. A special token's matter only if the chat template uses it."""
-    template, named = tokenizer.chat_template or "", own_tokens(tokenizer)
+    template = tokenizer.chat_template or ""
+    named = own_tokens(tokenizer)
     for token in tokenizer.backend.get_added_tokens_decoder().values():
         spellings = [token.content, *(name for name, text in named.items() if text == token.content)]
         for flag in ("lstrip", "rstrip", "single_word"):
@@ -99,7 +101,8 @@ def _token_types(tokenizer: Tokenizer, tokens: list[str | None], byte_fallback: 
 
 
 def _add_byte_level(writer: GGUFWriter, definition: Definition) -> None:
-    normalizers, steps = _steps(definition["normalizer"]), _steps(definition["pre_tokenizer"])
+    normalizers = _steps(definition["normalizer"])
+    steps = _steps(definition["pre_tokenizer"])
     if normalizers not in ([], [{"type": "NFC"}]):
         _refuse(f"its normalizer is {_describe(normalizers)}")
     ignore_merges = definition["model"]["ignore_merges"]
@@ -129,7 +132,8 @@ def _split_rule(step: Definition) -> str | None:
 
 def _add_sentencepiece(writer: GGUFWriter, definition: Definition, tokens: list[str | None]) -> None:
     """llama.cpp joins whichever two neighbours make the token with the highest score, so scores stand in for merges."""
-    model, steps = definition["model"], _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
+    model = definition["model"]
+    steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
     pieces = model["vocab"].keys() - {token["content"] for token in definition["added_tokens"]}
     match steps:
         case _ if steps in ([_REPLACE], [_PREPEND, _REPLACE]):
@@ -145,9 +149,11 @@ def _add_sentencepiece(writer: GGUFWriter, definition: Definition, tokens: list[
     if model["ignore_merges"]:
         _refuse("its BPE sets ignore_merges")
     merges = set(map(tuple, model["merges"]))
-    for left, right in ((piece[:cut], piece[cut:]) for piece in sorted(pieces) for cut in range(1, len(piece))):
-        if left in pieces and right in pieces and (left, right) not in merges:
-            _refuse(f"unlike a SentencePiece model, it has no merge that joins {left!r} and {right!r}")
+    for piece in sorted(pieces):
+        for cut in range(1, len(piece)):
+            pair = (piece[:cut], piece[cut:])
+            if pieces.issuperset(pair) and pair not in merges:
+                _refuse(f"unlike a SentencePiece model, it has no merge that joins {pair[0]!r} and {pair[1]!r}")
     if prefix and _PREPEND not in steps:
         warn(
             "llama.cpp puts a space before every text and after every special token, as SentencePiece does. This "
@@ -189,14 +195,8 @@ def _add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
 
 
 def _add_sampling(writer: GGUFWriter, settings: dict[str, Any]) -> None:
-    keys = {
-        "temperature": Keys.General.SAMPLING_TEMP,
-        "top_p": Keys.General.SAMPLING_TOP_P,
-        "min_p": Keys.General.SAMPLING_MIN_P,
-        "repetition_penalty": Keys.General.SAMPLING_PENALTY_REPEAT,
-    }
-    for name, key in keys.items():
+    for name, key in _SAMPLING.items():
         if isinstance(settings.get(name), int | float):
-            writer.add_float32(key, settings[name])
+            writer.add_float32(f"general.sampling.{key}", settings[name])
     if isinstance(settings.get("top_k"), int):
         writer.add_sampling_top_k(settings["top_k"])

@@ -47,7 +47,8 @@ def _open_folder(source: str, revision: str | None, n_head: int | None) -> Saved
     folder = fetch_folder(source, (*wanted, *SAFETENSORS_FILES), revision)
     if not find_weights(folder):
         folder = fetch_folder(source, (*wanted, *PICKLE_FILES), revision)
-    stored, tokenizer = open_weights(folder), read_tokenizer(folder)
+    stored = open_weights(folder)
+    tokenizer = read_tokenizer(folder)
     if values["model_type"] == ORIGINAL.model_type:
         tokenizer = tokenizer or original.find_tokenizer(folder)
         return SavedModel(config, original.from_original(config, stored, folder), tokenizer)

@@ -162,11 +162,11 @@ def open_file(path: Path) -> dict[str, LazyTensor]:
         raise UserError(
             f"{path} can't be read ({error}). It may be damaged, or a Git LFS pointer: copy or download it again."
         ) from error
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    return {
-        name: LazyTensor(tuple(part.get_shape()), part.get_dtype(), partial(file.get_tensor, name))
-        for name, part in slices.items()
-    }
+    tensors = {}
+    for name in file.keys():  # noqa: SIM118 (not a dict)
+        part = file.get_slice(name)
+        tensors[name] = LazyTensor(tuple(part.get_shape()), part.get_dtype(), partial(file.get_tensor, name))
+    return tensors
 
 
 def strip_wrappers(name: str) -> str:
@@ -181,8 +181,9 @@ def merge_duplicate(tensors: dict[str, LazyTensor], copy: str, name: str) -> boo
     spare = tensors.pop(copy)
     if tensors.setdefault(name, spare) is spare:
         return True
-    first, second = tensors[name].read(), spare.read()
-    return first.shape == second.shape and (first.data_ptr() == second.data_ptr() or torch.equal(first, second))
+    first = tensors[name].read()
+    second = spare.read()
+    return first.is_set_to(second) or torch.equal(first, second)
 
 
 def check_weights(tensors: Mapping[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]], where: Path) -> None:

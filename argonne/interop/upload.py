@@ -1,10 +1,11 @@
 """Uploading to the Hugging Face Hub: a finished model at once, and checkpoints in the background."""
 
-import threading
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from threading import Lock, Thread
 
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
@@ -45,7 +46,7 @@ def push_folder(folder: Path, repo: str, message: str, private: bool = True) -> 
         raise UserError(f"{folder} holds no model to push. Write one with `argonne export`.")
     # `export --out` may name a folder that holds other things, which are not ours to publish.
     pushed = {name.partition("/")[0] for name in files}
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in pushed):
+    if others := sorted(set(os.listdir(folder)) - pushed):
         log(f"Not part of the model, so not pushed: {first_few(others, 5)}")
     return _push(repo, files, _MODEL_FILES, message, private)
 
@@ -88,66 +89,61 @@ class Pushed:
         return replace(self, commits=self.commits | {f"{repo}@{branch}": name})
 
 
-@dataclass(frozen=True)
-class _Upload:
-    path: Path
-    message: str
-
-
 class CheckpointUploader:
     """Pushes checkpoints to a branch from a thread. Only the newest one is queued, so no backlog builds up."""
 
     def __init__(self, repo: str, branch: str, private: bool = True) -> None:
-        self.repo, self.branch, self.private = repo, branch, private
-        self._lock = threading.Lock()
-        self._waiting: _Upload | None = None
-        self._thread: threading.Thread | None = None
+        self.repo = repo
+        self.branch = branch
+        self.private = private
+        self._lock = Lock()
+        self._waiting: dict[Path, str] = {}  # one checkpoint at most, and its message
+        self._thread: Thread | None = None
 
     def submit(self, path: Path, message: str) -> None:
         """Queue a checkpoint, file or folder, and `release` it when it is no longer needed. Returns at once."""
-        upload = _Upload(path, message)
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._drain, args=(upload,), name="hub-upload", daemon=True)
+                self._thread = Thread(target=self._drain, args=(path, message), name="hub-upload", daemon=True)
                 self._thread.start()
                 return
-            overtaken, self._waiting = self._waiting, upload
-        if overtaken:
-            release(overtaken.path)
-            log(f"The push to {self.repo} is slower than training: {path.name} goes in place of {overtaken.path.name}.")
+            for old in self._waiting:
+                release(old)
+                log(f"The push to {self.repo} is slower than training: {path.name} goes in place of {old.name}.")
+            self._waiting = {path: message}
 
     def close(self, timeout: float | None = None) -> None:
         """Wait for the uploads, for `timeout` seconds at most."""
-        if (thread := self._thread) is None:
+        thread = self._thread
+        if thread is None:
             return
         if timeout != 0:
             log(f"Waiting for the push to {self.repo}. The checkpoint is already safe on disk.")
         thread.join(timeout)
         if thread.is_alive():
-            if waiting := self._pop_waiting(finish=False):
-                release(waiting.path)
+            with self._lock:
+                for path in self._waiting:
+                    release(path)
+                self._waiting.clear()
             warn(f"the last checkpoint is saved, but its push to {self.repo} did not finish in time")
 
-    def _pop_waiting(self, finish: bool) -> _Upload | None:
-        with self._lock:
-            upload, self._waiting = self._waiting, None
-            if upload is None and finish:
-                self._thread = None
-            return upload
-
-    def _drain(self, upload: _Upload | None) -> None:
-        while upload:
+    def _drain(self, path: Path, message: str) -> None:
+        while True:
             try:
                 with quiet():
-                    self._push(upload.path, upload.message)
+                    self._push(path, message)
             except Exception as error:  # whatever went wrong, training goes on
-                warn(f"{upload.path.name} is saved, but was not pushed to {self.repo}: {reason(error)}")
-            finally:
-                release(upload.path)
-            upload = self._pop_waiting(finish=True)
+                warn(f"{path.name} is saved, but was not pushed to {self.repo}: {reason(error)}")
+            release(path)
+            with self._lock:
+                if not self._waiting:
+                    self._thread = None
+                    return
+                path, message = self._waiting.popitem()
 
     def _push(self, path: Path, message: str) -> None:
-        out, (repo, _) = path.parent, _open_repo(self.repo, self.private)
+        out = path.parent
+        repo, _ = _open_repo(self.repo, self.private)
         files = _files_under(path, out) if path.is_dir() else {path.name: path.resolve(strict=True)}
         hub.HfApi().create_branch(repo, branch=self.branch, exist_ok=True)
         _commit(repo, self.branch, files, _CHECKPOINT_FILES, message)
