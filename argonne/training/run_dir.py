@@ -19,7 +19,7 @@ import yaml
 from argonne.checkpoint.format import LogEntry, list_checkpoints, prune, read_log, set_aside
 from argonne.console import log, warn
 from argonne.errors import RunFailed, UserError
-from argonne.files import is_disk_full, unused_name, write_text
+from argonne.files import is_disk_full, unused_name, write_json, write_text
 from argonne.ownership import is_run, others_files, release_all, remove_temporaries, sealed, settings_file
 from argonne.planner.plan import Plan
 from argonne.records import from_dict
@@ -139,7 +139,7 @@ class RunState:
     format_version: int = 3
 
     def write(self, out: Path) -> None:
-        write_text(out / "run.json", json.dumps(asdict(self), indent=2) + "\n")
+        write_json(out / "run.json", asdict(self))
 
     @staticmethod
     def read(out: Path) -> "RunState | None":

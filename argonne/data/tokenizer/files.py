@@ -22,7 +22,7 @@ from argonne.data.tokenizer.settings import (
     tokenizer_config,
 )
 from argonne.errors import UserError, import_extra
-from argonne.files import read_json, remove, write_text
+from argonne.files import read_json, remove, write_json, write_text
 from argonne.hub import fetch_folder
 
 TEMPLATE = "chat_template.jinja"
@@ -88,8 +88,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     elif template is not None:
         write_text(folder / TEMPLATE, template)
     write_text(folder / "tokenizer.json", _portable_definition(tokenizer))
-    write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=2) + "\n")
-    write_text(folder / "generation_config.json", json.dumps(generation_config(tokenizer), indent=2) + "\n")
+    write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "generation_config.json", generation_config(tokenizer))
 
 
 def _read_text(path: Path) -> str:
