@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tyro.conf import FlagCreatePairsOff
@@ -23,7 +24,6 @@ from argonne.settings.presets import under_preset
 
 if TYPE_CHECKING:
     from argonne.data.corpus import Corpus
-    from argonne.data.store.tokens import Counts
 
 
 @dataclass(frozen=True)
@@ -56,34 +56,51 @@ def main(argv: list[str] | None = None) -> int:
 
 def summarize(corpus: "Corpus") -> dict[str, Any]:
     """What --json prints. It covers all of --data, including the held-out tokens."""
-    from argonne.data.store.tokens import MemmapDataset, TokenStore, hash_ids
+    from argonne.data.corpus import stored
+    from argonne.data.store.checksums import sha256_of
+    from argonne.data.store.tokens import IDS
 
-    sources = (*corpus.sources, *corpus.val_sources)
-    all_folders = [source.folder for source in sources if isinstance(source, MemmapDataset)]
-    if len(all_folders) < len(sources):
+    sources = stored(corpus.sources)
+    val_folders = [source.folder for source in stored(corpus.val_sources)]
+    if corpus.streaming or len(val_folders) < len(corpus.val_sources):
         raise UserError("a stream has no token store, so there is nothing to prepare. Drop --streaming.")
-    folders, val_folders = all_folders[: len(corpus.sources)], all_folders[len(corpus.sources) :]
-    stores = [TokenStore(folder) for folder in folders]
-    counts = [store.manifest.counts for store in stores]
-    tokens, text_bytes = sum(count.tokens for count in counts), sum(count.text_bytes for count in counts)
+    folders = [source.folder for source in sources]
+    counts = [source.store.manifest.counts for source in sources]
+    documents = sum(count.documents for count in counts)
+    tokens = sum(count.tokens for count in counts)
+    text_bytes = sum(count.text_bytes for count in counts)
+    longest = max(count.longest for count in counts)
     skipped = sum((Counter(count.skipped) for count in counts), Counter[str]())
+    within = list(accumulate(map(sum, zip(*(count.lengths for count in counts), strict=True))))  # [i]: 2**i tokens
+    sha256 = sources[0].identity
 
     command = ["python", "-m", "argonne.train", "--data", *folders]
-    command += ["--val-data", *val_folders] if val_folders else []
-    command += ["--eval-tokens", str(corpus.eval_tokens)] if corpus.eval_tokens != DEFAULT_EVAL_TOKENS else []
-    command += ["--mix", *(f"{weight:.15g}" for weight in corpus.weights)] if len(folders) > 1 else []
-    command += ["--document-masks"] if corpus.document_masks else []
+    if val_folders:
+        command += ["--val-data", *val_folders]
+    if corpus.eval_tokens != DEFAULT_EVAL_TOKENS:
+        command += ["--eval-tokens", str(corpus.eval_tokens)]
+    if len(sources) > 1:
+        command += ["--mix", *(f"{weight:.15g}" for weight in corpus.weights)]
+        sha256 = sha256_of(*(Path(folder, IDS) for folder in folders))
+    if corpus.document_masks:
+        command.append("--document-masks")
     return {
-        "documents": sum(count.documents for count in counts),
+        "documents": documents,
         "tokens": tokens,
         "skipped": skipped.total(),
         "duplicates": corpus.duplicates,
         "val_overlap": corpus.val_overlap,
-        "sha256": stores[0].manifest.sha256 if len(stores) == 1 else hash_ids(stores),
+        "sha256": sha256,
         "skipped_by_reason": dict(skipped),
         "text_bytes": text_bytes,
         "bytes_per_token": text_bytes / tokens,
-        "lengths": _document_lengths(counts),
+        "lengths": {
+            "shortest": min(count.shortest for count in counts),
+            "mean": round(tokens / documents),
+            "longest": longest,
+            "half_within": min(longest, 2 ** bisect_left(within, 0.5 * documents)),
+            "most_within": min(longest, 2 ** bisect_left(within, 0.99 * documents)),
+        },
         "stores": folders,
         "command": shlex.join(command),
     }
@@ -100,19 +117,6 @@ def format_summary(summary: dict[str, Any], duplicates: Sequence[str] = ()) -> s
         lines.append(lengths.format(**summary["lengths"]))
     lines += [describe_skips(summary["skipped_by_reason"]), *duplicates, "train on it with:", f"  {summary['command']}"]
     return "\n".join(lines)
-
-
-def _document_lengths(counts: "list[Counts]") -> dict[str, int]:
-    """Lengths in tokens. The median and the 99th percentile are rounded up to a power of two."""
-    cumulative = list(accumulate(map(sum, zip(*(count.lengths for count in counts), strict=True))))
-    documents, longest = sum(count.documents for count in counts), max(count.longest for count in counts)
-    return {
-        "shortest": min(count.shortest for count in counts),
-        "mean": round(sum(count.tokens for count in counts) / documents),
-        "longest": longest,
-        "half_within": min(longest, 2 ** bisect_left(cumulative, 0.5 * documents)),
-        "most_within": min(longest, 2 ** bisect_left(cumulative, 0.99 * documents)),
-    }
 
 
 if __name__ == "__main__":

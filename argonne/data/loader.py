@@ -9,7 +9,9 @@ import queue
 import struct
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +33,9 @@ class Row(NamedTuple):
     read: Callable[[], Any]
     tokens: int
     labelled: int
+
+
+Rows = Iterator[tuple[Row, Cursor]]  # endless, each with the cursor after it
 
 
 class Dealt(NamedTuple):
@@ -63,10 +68,8 @@ class Dataset(ABC):
         """The tokens in one epoch, without padding."""
 
     @abstractmethod
-    def sequences(
-        self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[Row, Cursor]]:
-        """Yield shuffled training sequences forever, each with the cursor after it."""
+    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor) -> Rows:
+        """The shuffled training sequences from `cursor` on."""
 
     def epochs(self, cursor: Cursor) -> float:
         return cursor.get("tokens", 0) / self.train_tokens
@@ -131,20 +134,21 @@ class BatchSource(ABC):
         iterators = self.sequences(tokenizer, block_size, seed, cursors)
         tokens = [at.get("tokens", 0) for at in cursors]
         start = (cursor or {}).get("mixed_from", [0] * len(tokens))  # a branch mixes by the tokens since it began
+
+        def served(index: int) -> float:
+            return (tokens[index] - start[index] + block_size / 2) / self.weights[index]
+
         while True:
             rows = []
             for _ in range(batch_size):
-                index = min(
-                    range(len(tokens)),
-                    key=lambda index: (tokens[index] - start[index] + block_size / 2) / self.weights[index],
-                )
+                index = min(range(len(tokens)), key=served)
                 row, after = next(iterators[index])
                 tokens[index] += row.tokens
                 cursors[index] = after | {"tokens": tokens[index]}
                 rows.append(row)
             yield rows, (cursor or {}) | {"sources": list(cursors)}
 
-    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursors: list[Cursor]) -> list[Iterator]:
+    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursors: list[Cursor]) -> list[Rows]:
         """Each source's endless training sequences."""
         pairs = zip(self.sources, cursors, strict=True)
         return [source.sequences(tokenizer, block_size, seed, at) for source, at in pairs]
@@ -187,14 +191,15 @@ class Permutation:
     def __getitem__(self, index: int) -> int:
         if not 0 <= index < self._size:
             raise IndexError(index)
-        bits, mask = self._bits, (1 << self._bits) - 1
+        bits = self._bits
         while True:
-            left, right = index >> bits, index & mask
+            left, right = divmod(index, 1 << bits)
             for key in self._keys:
                 mixed = (right ^ key) * 0x9E3779B97F4A7C15 & _UINT64
                 mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _UINT64
                 left, right = right, left ^ mixed >> 64 - bits
-            if (index := left << bits | right) < self._size:
+            index = left << bits | right
+            if index < self._size:
                 return index
 
 
@@ -214,10 +219,23 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def map_ahead(function: Callable[[Any], T], items: Iterable, threads: int) -> Iterator[T]:
+    """Like `map`, but work on the next `threads` items while the caller uses a result."""
+    pending: deque = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
+
+
 def first_tokens(arrays: Iterable[np.ndarray], limit: int) -> Iterator[np.ndarray]:
     for ids in arrays:
         yield ids[:limit]
-        if (limit := limit - len(ids)) <= 0:
+        limit -= len(ids)
+        if limit <= 0:
             return
 
 
@@ -242,7 +260,8 @@ def collate_text(sequences: list[np.ndarray], block_size: int, end_id: int, docu
         targets[index, : len(ids) - 1] = ids[1:]
     if not document_masks:
         return Batch(inputs, targets)
-    columns, starts = np.arange(block_size), np.zeros_like(inputs)
+    columns = np.arange(block_size)
+    starts = np.zeros_like(inputs)
     starts[:, 1:] = np.where(inputs[:, :-1] == end_id, columns[1:], 0)
     return Batch(inputs, targets, columns - np.maximum.accumulate(starts, axis=1))
 

@@ -11,9 +11,6 @@ from argonne.errors import UserError
 from argonne.records import Given, Paths
 
 DEFAULT_EVAL_TOKENS = 10_000_000
-# A run keeps the version that it began with. Version 1, of release 0.1.0, reads all of a folder's splits and a row's
-# padding, and may hold out a copy of a training document.
-DATA_VERSION = 2
 
 _MINIMUMS = {"vocab_size": 261, "eval_tokens": 1, "skip_documents": 0, "max_documents": 1}
 
@@ -57,7 +54,8 @@ class DataOptions:
         if not self.data:
             raise UserError("there is no data. Give --data a file, a folder or a glob.")
         for name, least in _MINIMUMS.items():
-            if (value := getattr(self, name)) is not None and value < least:
+            value = getattr(self, name)
+            if value is not None and value < least:
                 raise UserError(f"--{name.replace('_', '-')} is {value}, but must be at least {least}")
         if self.mix and len(self.mix) != len(self.data):
             raise UserError(
@@ -68,7 +66,8 @@ class DataOptions:
             raise UserError(f"--mix is {self.mix}, but every weight must be a number above 0")
         if self.dedup and self.streaming:
             raise UserError("--dedup reads all the data before training, which a stream doesn't. Drop one of them.")
-        if (count := len(self.text_column or ())) > 1 and len(self.mix or ()) != count:
+        count = len(self.text_column or ())
+        if count > 1 and len(self.mix or ()) != count:
             raise UserError(f"--text-column has {count} values, one for each source. Give --mix as many weights.")
         if count > 1 and len(self.val_data or ()) not in (0, count):
             raise UserError(f"--text-column has {count} values, one for each source. Give --val-data as many items.")
@@ -110,10 +109,16 @@ class ReadOptions(Selection):
     version: int = 1
 
     @staticmethod
-    def of(options: DataOptions, source: int = 0, version: int = DATA_VERSION) -> "ReadOptions":
-        columns, skip, most = options.text_column or (None,), options.skip_documents or 0, options.max_documents
-        column = columns[source if len(columns) > 1 else 0]
-        return ReadOptions(column, skip, most, bool(options.skip_bad_rows), options.encoding, version)
+    def of(options: DataOptions, source: int, version: int) -> "ReadOptions":
+        columns = options.text_column or (None,)
+        return ReadOptions(
+            text_column=columns[source if len(columns) > 1 else 0],
+            skip_documents=options.skip_documents or 0,
+            max_documents=options.max_documents,
+            skip_bad_rows=bool(options.skip_bad_rows),
+            encoding=options.encoding,
+            version=version,
+        )
 
     @property
     def selection(self) -> Selection:

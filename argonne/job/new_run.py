@@ -12,7 +12,8 @@ from argonne.console import log, plural
 from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
 from argonne.data.corpus import Corpus, prepare_corpus
-from argonne.data.options import DATA_VERSION, DataOptions
+from argonne.data.migrations import DATA_VERSION
+from argonne.data.options import DataOptions
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.settings import with_longer_context

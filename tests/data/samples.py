@@ -19,7 +19,7 @@ from argonne.data.readers.sources import find_files
 from argonne.data.store.tokens import TokenStore
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.train import train_tokenizer
-from argonne.records import from_dict
+from argonne.records import from_dict, from_settings
 
 WORDS = (
     *("the", "a", "river", "stone", "walks", "under", "café", "over", "bright", "slow", "keeps", "don't"),
@@ -91,7 +91,7 @@ def read_documents(*paths, skips=None, **reading):
 
 def prepare(*paths, using=None, known=None, **options):
     """The corpus comes back through JSON, as it would from a checkpoint."""
-    corpus, tokenizer = prepare_corpus(from_dict(DataOptions, {"data": paths, **options}), using, known)
+    corpus, tokenizer = prepare_corpus(from_settings(DataOptions, {"data": paths, **options}), using, known)
     assert from_dict(Corpus, json.loads(json.dumps(asdict(corpus)))) == corpus
     return corpus, tokenizer
 

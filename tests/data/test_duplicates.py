@@ -138,12 +138,15 @@ def test_short_and_long_repeats_across_blocks_and_sources(tmp_path, small_pieces
 @pytest.mark.parametrize("values", [3, 500, 10**6])
 def test_the_sort_on_disk_finds_what_a_set_finds(tmp_path, monkeypatch, values):
     monkeypatch.setattr(duplicates, "BLOCK_DOCUMENTS", 8)
+    monkeypatch.setattr(duplicates, "_MAX_BUCKETS", 11)
     hashes = np.random.default_rng(0).integers(values, size=1500).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    entries = np.rec.fromarrays([hashes, np.arange(1500)], duplicates._NUMBERED)
-    found = np.concatenate(list(duplicates._repeated(np.split(entries, range(8, 1500, 8)), 1500, tmp_path)))
+    tables = np.split(hashes.view([("hash", "<u8")]), [701, 704])
+    repeats = duplicates.find_repeats(tables, [values], tmp_path)
+    found = np.flatnonzero(np.concatenate([one.mask(0, len(one.table)) for one in repeats]))
     first = {value: number for number, value in reversed(list(enumerate(hashes.tolist())))}
-    assert sorted(found) == sorted(set(range(1500)) - set(first.values()))
-    assert not list(tmp_path.glob("*-*"))
+    assert found.tolist() == sorted(set(range(1500)) - set(first.values()))
+    assert sum(one.count() for one in repeats) == len(found)
+    assert not list(tmp_path.glob("duplicates/*/*"))
 
 
 def test_a_store_without_duplicates_holds_out_whole_documents_and_resumes_alone(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from argonne import files
 from argonne.data.options import ReadOptions
 from argonne.data.readers import documents
-from argonne.data.store import tokenize
+from argonne.data.store import tokenize, write
 from argonne.data.store.tokenize import estimate_size
 from argonne.errors import UserError
 from argonne.prepare import summarize
@@ -93,7 +93,7 @@ def test_an_interrupted_prepare_goes_on_where_it_stopped(tmp_path, small_pieces,
     write_jsonl(tmp_path / "d/0.jsonl", [*some_documents(20), None, prose(600), "", *some_documents(9)])
     (tmp_path / "d/1.txt").write_text(prose(900))
     whole = prepare(tmp_path / "d", using=own_tokenizer(), cache_dir=tmp_path / "whole")[0]
-    advance, calls = tokenize._advance, []
+    advance, calls = write._advance, []
 
     def fail_every_fourth(*arguments):
         calls.append(None)
@@ -101,8 +101,8 @@ def test_an_interrupted_prepare_goes_on_where_it_stopped(tmp_path, small_pieces,
             raise failure
         return advance(*arguments)
 
-    monkeypatch.setattr(tokenize, "_advance", fail_every_fourth)
-    monkeypatch.setattr(tokenize, "SAVE_EVERY_S", 0 if failure is SystemError else 1e9)
+    monkeypatch.setattr(write, "_advance", fail_every_fourth)
+    monkeypatch.setattr(write, "SAVE_EVERY_S", 0 if failure is SystemError else 1e9)
     for _ in range(20):
         try:
             resumed = prepare(tmp_path / "d", using=own_tokenizer())[0]

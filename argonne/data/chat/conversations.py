@@ -14,10 +14,11 @@ from argonne.data.chat.labels import Example
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ChatDataset, ExampleManifest, ExampleStore, PackedSequences
 from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe_dropped, tokenize_conversations
-from argonne.data.corpus import find_inputs, with_validation_splits
 from argonne.data.loader import BatchSource, val_caps
-from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
+from argonne.data.migrations import DATA_VERSION
+from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.store.cache import digest_of
+from argonne.data.store.inputs import find_inputs, with_validation_splits
 from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -174,13 +175,12 @@ def _stores(
     def matches(reading: ReadOptions, manifest: ExampleManifest) -> bool:
         return manifest.recipe == replace(settings, reading=reading).digest
 
-    inputs, readings = find_inputs(data, previous, ExampleStore, matches, settings.reading.version, validation)
+    inputs = find_inputs(data, previous, ExampleStore, matches, settings.reading.version, validation)
     cache = cache_folder(data.cache_dir)
     return {
-        name: tokenize_conversations(name, found, replace(settings, reading=readings[name]), cache)
-        if isinstance(found, list)
-        else found
-        for name, found in inputs.items()
+        item.name: item.store
+        or tokenize_conversations(item.name, item.files, replace(settings, reading=item.reading), cache)
+        for item in inputs
     }
 
 

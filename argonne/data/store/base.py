@@ -1,9 +1,11 @@
-"""What the stores of text and of conversations share: a folder of flat arrays with a JSON manifest."""
+"""What the stores of text and of conversations share: a folder of flat arrays with a JSON manifest.
+
+The field names of manifests are stored formats.
+"""
 
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -12,7 +14,7 @@ import numpy as np
 
 from argonne.console import warn
 from argonne.data.store.cache import digest_of, load_or_build
-from argonne.data.store.checksums import CheckedArray, damaged, write_checksums
+from argonne.data.store.checksums import CheckedArray, damaged, sha256_of, write_checksums
 from argonne.data.tokenizer import HF_SETTINGS
 from argonne.errors import UserError
 from argonne.files import publish, remove, sync, write_text
@@ -43,17 +45,20 @@ class IndexedStore(Generic[ManifestT]):
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        self.manifest: ManifestT = read_versioned(self.folder / self.manifest_name, self.manifest_type)
+        self.manifest = read_versioned(self.folder / self.manifest_name, self.manifest_type)
         if self.manifest.id_type not in ("<u2", "<u4"):
             raise damaged(self.folder / self.manifest_name, f"ids of type {self.manifest.id_type}")
         for name, (dtype, length) in self.manifest.arrays().items():
-            path, size = self.folder / name, length * dtype.itemsize
-            if (found := path.stat().st_size if path.is_file() else None) != size:
-                raise damaged(path, "it is missing" if found is None else f"it has {found} bytes, not {size}")
+            path = self.folder / name
+            if not path.is_file():
+                raise damaged(path, "it is missing")
+            found = path.stat().st_size
+            if found != length * dtype.itemsize:
+                raise damaged(path, f"it has {found} bytes, not {length * dtype.itemsize}")
 
     def memmap(self, name: str) -> np.ndarray:
-        dtype, _ = self.manifest.arrays()[name]
-        return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
+        dtype, length = self.manifest.arrays()[name]
+        return np.asarray(np.memmap(self.folder / name, dtype, "r") if length else [], dtype)
 
     @classmethod
     def verified(cls: type[StoreT], folder: str | Path) -> StoreT:
@@ -64,13 +69,13 @@ class IndexedStore(Generic[ManifestT]):
         return store
 
     def _verify(self, name: str) -> None:
-        CheckedArray(self.folder / name, np.dtype(np.uint8)).check(whole=True)
+        CheckedArray(self.folder / name, np.dtype("u1")).check_whole()
 
     @classmethod
-    def cached(cls: type[StoreT], cache: Path, key: list[Any], write: Callable[[Path], Any]) -> StoreT:
+    def cached(cls: type[StoreT], cache: Path, key: list, write: Callable[[Path], Manifest]) -> StoreT:
         """Open the cache's store for `key`. If there is none, `write` fills a folder and returns its manifest."""
         folder = cache / cls.subfolder / digest_of([FORMAT, *key])[:24]
-        unfinished = folder.with_name(f"{folder.name}.partial")
+        unfinished = folder.with_suffix(".partial")
 
         def build() -> None:
             if folder.exists():
@@ -90,38 +95,26 @@ class IndexedStore(Generic[ManifestT]):
 
         return load_or_build(folder, cls.verified, build)
 
-    @classmethod
-    def reopen(cls: type[StoreT], folder: str, cache: Path, matches: Callable[[Any], bool]) -> StoreT | None:
-        """Find a resumed run's store, in `folder` or in a cache that has moved, if its manifest `matches`."""
-        for path in (folder, cache / cls.subfolder / Path(folder).name):
-            with suppress(UserError):
-                if matches((store := cls.verified(path)).manifest):
-                    return store
-        return None
-
 
 class StoreWriter:
-    """Appends to a store's arrays and hashes them. It first truncates each file to its length in `arrays`."""
+    """Appends to a store's arrays. It first truncates each file to its length in `arrays`."""
 
     def __init__(self, folder: Path, arrays: Arrays) -> None:
-        self._folder, self._arrays = folder, arrays
-        self.hashes = {name: hashlib.sha256() for name in arrays}
+        self._folder = folder
+        self._arrays = arrays
         for name, (dtype, length) in arrays.items():
-            with (folder / name).open("a+b") as file:
+            with (folder / name).open("ab") as file:
                 file.truncate(length * dtype.itemsize)
-                file.seek(0)
-                while block := file.read(1 << 20):
-                    self.hashes[name].update(block)
 
     def append(self, name: str, values: Any) -> None:
-        content = np.asarray(values, dtype=self._arrays[name][0]).tobytes()
-        self.hashes[name].update(content)
+        dtype, _ = self._arrays[name]
         with (self._folder / name).open("ab") as file:
-            file.write(content)
+            file.write(np.asarray(values, dtype).tobytes())
 
     def combined_sha256(self) -> str:
         """One hash of all the arrays."""
-        return hashlib.sha256(b"".join(part.digest() for part in self.hashes.values())).hexdigest()
+        digests = "".join(sha256_of(self._folder / name) for name in self._arrays)
+        return hashlib.sha256(bytes.fromhex(digests)).hexdigest()
 
     def save_progress(self, progress: Any) -> None:
         """Sync the arrays, and then record how far they go."""
@@ -139,7 +132,8 @@ def write_versioned(path: Path, value: Any) -> None:
 def read_versioned(path: Path, cls: type[T]) -> T:
     try:
         values = json.loads(path.read_bytes())
-        if (version := values.pop("format")) <= FORMAT:
+        version = values.pop("format")
+        if version <= FORMAT:
             return from_dict(cls, values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, error) from error

@@ -13,14 +13,14 @@ from typing import Any, TypeVar, cast
 from argonne.console import log, log_if_large
 from argonne.data.readers.base import File, format_of, open_raw
 from argonne.errors import UserError
-from argonne.files import atomic, is_disk_full, write_text
+from argonne.files import atomic, is_disk_full, read_json, write_text
 
 T = TypeVar("T")
 
 HASH_WHOLE_BYTES = 256_000_000
 
 _BLOCK = 1 << 16
-_SETTLED_NS = 2 * 10**9  # a newer file could change without changing its time, on a coarse file system
+_SETTLED_S = 2  # a newer file could change without changing its time, on a coarse file system
 
 
 def load_or_build(path: Path, load: Callable[[Path], T], build: Callable[[], None]) -> T:
@@ -31,7 +31,7 @@ def load_or_build(path: Path, load: Callable[[Path], T], build: Callable[[], Non
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f"{path.name}.lock"))
+        lock = FileLock(f"{path}.lock")
         try:
             acquired = lock.acquire(timeout=1)
         except Timeout:
@@ -59,7 +59,8 @@ def cached_file(folder: Path, key: Any, write: Callable[[Path], None]) -> Path:
         with atomic(path) as temporary:
             write(temporary)
 
-    return load_or_build(path := folder / digest_of(key)[:24], find, build)
+    path = folder / digest_of(key)[:24]
+    return load_or_build(path, find, build)
 
 
 def digest_of(value: Any) -> str:
@@ -71,21 +72,27 @@ def fingerprint_files(local_files: Sequence[File], cache: Path) -> str:
     """Hash each file's format and bytes, in order. A file is read again only if its size or timestamps change."""
     files = cast(Sequence[Path], local_files)  # only a stream has remote files
     memo_path = cache / "hashes" / f"{digest_of(str(files[0].resolve().parent))[:32]}.json"
-    try:
-        memo = json.loads(memo_path.read_bytes())
-    except (OSError, ValueError):  # the files are simply hashed again
-        memo = {}
-    states = {file: file.stat() for file in files}
-    stamps = {file: [state.st_size, state.st_mtime_ns, state.st_ctime_ns] for file, state in states.items()}
-    names = {file: str(file.absolute()) for file in files}
-    digests = {file: entry[-1] for file in files if (entry := memo.get(names[file], []))[:-1] == stamps[file]}
-    unknown = [file for file in files if file not in digests]
-    log_if_large("hashing the data, to look it up in the cache", sum(states[file].st_size for file in unknown))
-    began = time.time_ns()
-    with ThreadPoolExecutor() as pool:
-        digests.update(zip(unknown, pool.map(_hash_whole, unknown), strict=True))
-    if settled := [file for file in unknown if began - states[file].st_mtime_ns > _SETTLED_NS]:
-        memo.update({names[file]: [*stamps[file], digests[file]] for file in settled})
+    memo = {}  # by path: [size, mtime, ctime, hash]
+    with suppress(UserError):  # the files are simply hashed again
+        memo = read_json(memo_path)
+    digests = {}
+    unknown = {}
+    for file in files:
+        state = file.stat()
+        stamp = [state.st_size, state.st_mtime_ns, state.st_ctime_ns]
+        entry = memo.get(str(file.absolute()), [])
+        if entry[:-1] == stamp:
+            digests[file] = entry[-1]
+        else:
+            unknown[file] = stamp
+    if unknown:
+        log_if_large("hashing the data, to look it up in the cache", sum(size for size, _, _ in unknown.values()))
+        settled_ns = (time.time() - _SETTLED_S) * 1e9
+        with ThreadPoolExecutor() as pool:
+            digests.update(zip(unknown, pool.map(_hash_whole, unknown), strict=True))
+        for file, (size, mtime, ctime) in unknown.items():
+            if mtime < settled_ns:
+                memo[str(file.absolute())] = [size, mtime, ctime, digests[file]]
         with suppress(OSError):  # a read-only cache is still usable
             memo_path.parent.mkdir(parents=True, exist_ok=True)
             write_text(memo_path, json.dumps(memo))
@@ -94,28 +101,29 @@ def fingerprint_files(local_files: Sequence[File], cache: Path) -> str:
 
 def fingerprint_quickly(files: Sequence[File], cache: Path) -> str:
     """Like `fingerprint_files`, but hash only the size and three blocks of large data, and a remote file's URL."""
-    paths = [file for file in files if isinstance(file, Path)]
-    if len(paths) == len(files) and sum(path.stat().st_size for path in paths) <= HASH_WHOLE_BYTES:
-        return fingerprint_files(paths, cache)
+    sizes = [file.stat().st_size for file in files if isinstance(file, Path)]
+    if len(sizes) == len(files) and sum(sizes) <= HASH_WHOLE_BYTES:
+        return fingerprint_files(files, cache)
     with ThreadPoolExecutor() as pool:
-        return digest_of(list(zip(map(format_of, files), pool.map(_hash_blocks, files), strict=True)))
+        return digest_of(list(pool.map(_format_and_sample, files)))
 
 
 def _hash_whole(file: Path) -> str:
     digest = hashlib.sha256()
     with open_raw(file) as raw:
-        while block := raw.read(16 * _BLOCK):
+        while block := raw.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
 
 
-def _hash_blocks(file: File) -> str:
+def _format_and_sample(file: File) -> tuple[str, str]:
     if not isinstance(file, Path):
-        return file  # it includes the commit
+        return format_of(file), file  # it includes the commit
     with open_raw(file) as raw:
         size = raw.seek(0, io.SEEK_END)
         digest = hashlib.sha256(str(size).encode())
-        for offset in (0, max(0, (size - _BLOCK) // 2), max(0, size - _BLOCK)):
+        last = max(0, size - _BLOCK)
+        for offset in (0, last // 2, last):
             raw.seek(offset)
             digest.update(raw.read(_BLOCK))
-    return digest.hexdigest()
+    return format_of(file), digest.hexdigest()

@@ -1,9 +1,8 @@
-"""Tokenized data on disk: the indexed store that text and chat share, the token store, and its sequences.
+"""The store of pretraining text, and its sequences.
 
-The field names of manifests and of `MemmapDataset` are stored formats.
+The field names of the manifest, of its counts and of `MemmapDataset` are stored formats.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,11 +10,15 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
+from argonne.console import log_if_large
+from argonne.data.loader import Cursor, Dataset, Row, Rows, shuffled_epochs
+from argonne.data.migrations import find_documents
 from argonne.data.options import Selection
 from argonne.data.store.base import Arrays, IndexedStore, read_versioned
-from argonne.data.store.checksums import CHECK_WHOLE_BYTES, CheckedArray, damaged
+from argonne.data.store.cache import cached_file
+from argonne.data.store.checksums import CHECK_WHOLE_BYTES, CheckedArray, damaged, read_blocks, sha256_of
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import read_tokenizer
 
@@ -72,6 +75,18 @@ class Counts:
     spare_spans: int = 0  # validation candidates
     spare_tokens: int = 0
 
+    def add(self, lengths: np.ndarray, spans: ArrayLike) -> None:
+        """Count documents of these lengths, and [n, 2] validation candidates."""
+        span_lengths = np.diff(spans)
+        self.spare_spans += len(span_lengths)
+        self.spare_tokens += int(span_lengths.sum())
+        if len(lengths):
+            self.shortest = int(lengths.min(initial=self.shortest or lengths[0]))
+            self.longest = int(lengths.max(initial=self.longest))
+            _, log2_lengths = np.frexp(lengths - 1)
+            self.lengths = (np.bincount(log2_lengths, minlength=64) + self.lengths).tolist()
+            self.documents += len(lengths)
+
 
 @dataclass
 class TokenManifest:
@@ -91,33 +106,53 @@ class TokenManifest:
 class TokenStore(IndexedStore[TokenManifest]):
     """Pretraining text: every id in order, the validation candidates, and the tokenizer."""
 
-    subfolder, manifest_name, manifest_type = "stores", "store.json", TokenManifest
+    subfolder = "stores"
+    manifest_name = "store.json"
+    manifest_type = TokenManifest
 
     def read_in_order(self) -> Iterator[np.ndarray]:
-        """Yield all the ids in pieces, without checking them."""
-        with (self.folder / IDS).open("rb") as file:
-            while block := file.read(1 << 20):
-                yield np.frombuffer(block, dtype=self.manifest.id_type)
+        """All the ids in pieces, unchecked."""
+        return (np.frombuffer(block, self.manifest.id_type) for block in read_blocks(self.folder / IDS))
 
     def ids(self) -> CheckedArray:
         return CheckedArray(self.folder / IDS, np.dtype(self.manifest.id_type))
 
     def _verify(self, name: str) -> None:
+        ids = self.ids()
         if name != IDS:
-            return super()._verify(name)
-        ids, small = self.ids(), (self.folder / IDS).stat().st_size <= CHECK_WHOLE_BYTES
-        if small and not ids.has_checksums and hash_ids([self]) != self.manifest.sha256:
+            super()._verify(name)
+        elif ids.nbytes > CHECK_WHOLE_BYTES:
+            ids.check_last_bad()
+        elif len(ids.crcs):
+            ids.check_whole()
+        elif sha256_of(self.folder / IDS) != self.manifest.sha256:
             raise damaged(self.folder / IDS, "it fails its checksum")
-        return ids.check(whole=small)
+
+    def documents(self, cache: Path) -> CheckedArray:
+        """A DOCUMENT for each document. If the store doesn't list them, they are found by their end tokens."""
+
+        def write(path: Path) -> None:
+            log_if_large(f"hashing the documents of {self.folder}", self.ids().nbytes)
+            with path.open("wb") as file:
+                for documents in find_documents(self.read_in_order(), self.tokenizer().end_id):
+                    file.write(np.array(documents, DOCUMENT).data)
+
+        path = self.folder / DOCUMENTS
+        if not path.is_file() or path.stat().st_size != self.manifest.counts.documents * DOCUMENT.itemsize:
+            path = cached_file(cache / "documents", self.manifest.sha256, write)
+        return CheckedArray(path, DOCUMENT)
 
     def tokenizer(self) -> Tokenizer:
-        exact, exported = read_versioned(self.folder / TOKENIZER, Tokenizer), read_tokenizer(self.folder)
-        return replace(exact, tokenizer_config=exported.tokenizer_config) if exported else exact
+        exact = read_versioned(self.folder / TOKENIZER, Tokenizer)
+        exported = read_tokenizer(self.folder) or exact
+        return replace(exact, tokenizer_config=exported.tokenizer_config)
 
     def dataset(self, name: str, val_cap: int) -> "MemmapDataset":
         """This store as a source, with at most `val_cap` tokens held out."""
         counts = self.manifest.counts
-        held = holdout_size(counts.tokens, min(val_cap, counts.spare_tokens) if counts.reserve.is_enough else val_cap)
+        if counts.reserve.is_enough:
+            val_cap = min(val_cap, counts.spare_tokens)
+        held = holdout_size(counts.tokens, val_cap)
         return MemmapDataset(name, str(self.folder), self.manifest.sha256, counts.tokens, held)
 
     def val_spans(self, tokens: int) -> np.ndarray:
@@ -129,22 +164,13 @@ class TokenStore(IndexedStore[TokenManifest]):
         count = -(-tokens * len(candidates) // counts.spare_tokens)
         while True:
             spans = candidates[np.arange(count) * len(candidates) // count]
-            totals = np.cumsum(spans[:, 1] - spans[:, 0])
+            totals = np.diff(spans).cumsum()
             if totals[-1] >= tokens:
                 break
             count = min(len(candidates), count + count // 16 + 1)
-        last = int(np.searchsorted(totals, tokens))
+        last = totals.searchsorted(tokens)
         spans[last, 1] -= totals[last] - tokens
         return spans[: last + 1]
-
-
-def hash_ids(stores: list[TokenStore]) -> str:
-    """The SHA-256 of the stores' ids, in order."""
-    digest = hashlib.sha256()
-    for store in stores:
-        for ids in store.read_in_order():
-            digest.update(ids.data)
-    return digest.hexdigest()
 
 
 def is_token_store(path: str | Path) -> bool:
@@ -166,27 +192,30 @@ class MemmapDataset(Dataset):
     spans: tuple[str, int] | None = None  # if documents repeat: the file of the mix's hold-out, and this source's index
 
     @property
+    def store(self) -> TokenStore:
+        return TokenStore(self.folder)
+
+    @property
     def train_tokens(self) -> int:
         return self.tokens - self.held - self.copies
 
-    def val_and_excluded_spans(self) -> tuple[np.ndarray, np.ndarray]:
-        """[n, 2] spans of the held-out tokens, and of all that training excludes: those and their copies."""
+    def spans_of(self, part: str) -> np.ndarray:
+        """[n, 2] spans of the tokens that are "held" out, or that are "untrained": those and their copies."""
         if self.spans is None:
-            return (held := TokenStore(self.folder).val_spans(self.held)), held
-        with np.load(self.spans[0]) as arrays:
-            return arrays[f"held{self.spans[1]}"], arrays[f"untrained{self.spans[1]}"]
+            return self.store.val_spans(self.held)
+        path, index = self.spans
+        with np.load(path) as arrays:
+            return arrays[f"{part}{index}"]
 
     def train_ids(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         """Yield the training tokens in pieces, in the order of the files."""
-        ids, total = _TrainTokens(TokenStore(self.folder).ids(), self.val_and_excluded_spans()[1]), self.train_tokens
-        for start in range(0, total, _READ_TOKENS):
-            yield ids.read(start, min(_READ_TOKENS, total - start))
+        ids = _TrainTokens(self)
+        for start in range(0, self.train_tokens, _READ_TOKENS):
+            yield ids.read(start, min(_READ_TOKENS, self.train_tokens - start))
 
-    def sequences(
-        self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[Row, Cursor]]:
-        store, total = TokenStore(self.folder), self.train_tokens
-        ids = _TrainTokens(store.ids(), self.val_and_excluded_spans()[1])
+    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor) -> Rows:
+        ids = _TrainTokens(self)
+        total = self.train_tokens
 
         def read(start: int, length: int) -> np.ndarray:
             sequence = ids.read(start - 1, length + 1)
@@ -196,30 +225,34 @@ class MemmapDataset(Dataset):
 
         for epoch, index, after in shuffled_epochs(-(-total // block_size), seed, cursor):
             shift = int(epoch * _GOLDEN % 1 * min(block_size, total))  # each epoch cuts the text in new places
-            start, length = index * block_size + shift, min(block_size, total - index * block_size)
-            yield Row(partial(read, start, length), length, labelled=length), after
+            start = index * block_size
+            length = min(block_size, total - start)
+            yield Row(partial(read, start + shift, length), length, labelled=length), after
 
     def val_ids(self, tokenizer: Tokenizer, first: int | None) -> Iterator[np.ndarray]:
         """Yield the held-out tokens, or for --val-data the `first` ones."""
-        ids = TokenStore(self.folder).ids()
-        for start, stop in [(0, first)] if first else self.val_and_excluded_spans()[0]:
+        ids = self.store.ids()
+        for start, stop in [(0, first)] if first else self.spans_of("held"):
             yield ids[start:stop]
 
 
 class _TrainTokens:
     """The tokens outside the held-out spans, indexed as one circular array."""
 
-    def __init__(self, ids: CheckedArray, spans: np.ndarray) -> None:
-        self._ids = ids
-        self._held = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])  # held-out tokens before each segment
-        self._ends = np.append(spans[:, 0], len(ids)) - self._held  # each segment's end, in training tokens
+    def __init__(self, source: MemmapDataset) -> None:
+        self._ids = source.store.ids()
+        spans = source.spans_of("untrained")
+        self._held = np.append(0, np.diff(spans).cumsum())  # held-out tokens before each segment
+        self._ends = np.append(spans[:, 0], source.tokens) - self._held  # each segment's end, in training tokens
 
     def read(self, start: int, length: int) -> np.ndarray:
         parts = []
         while length:
-            start %= int(self._ends[-1])
-            segment = int(np.searchsorted(self._ends, start, side="right"))
-            size, first = min(length, int(self._ends[segment]) - start), start + int(self._held[segment])
+            start %= self._ends[-1]
+            segment = self._ends.searchsorted(start, "right")
+            size = min(length, self._ends[segment] - start)
+            first = start + self._held[segment]
             parts.append(self._ids[first : first + size])
-            start, length = start + size, length - size
+            start += size
+            length -= size
         return np.concatenate(parts)

@@ -18,6 +18,7 @@ from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
 from argonne.data.store.base import FORMAT, read_versioned, write_versioned
 from argonne.data.store.cache import digest_of, fingerprint_files, fingerprint_quickly, load_or_build
+from argonne.data.store.inputs import Input
 from argonne.data.store.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
 from argonne.data.store.tokens import MAX_VAL_SHARE, ValSelector
 from argonne.data.tokenizer import Tokenizer
@@ -37,23 +38,25 @@ _SAMPLE_POINTS = 256
 _MAX_REMOTE_FILES = 16
 
 
-def cached_tokenizer(
-    sources: dict[str, list[File]], readings: dict[str, ReadOptions], options: DataOptions
-) -> Tokenizer:
+def cached_tokenizer(sources: Sequence[Input], options: DataOptions) -> Tokenizer:
     """Return the cached tokenizer for these sources and options, training it first if there is none."""
     cache, weights = cache_folder(options.cache_dir), options.mix or (1.0,)
     held_out: HeldOut = "nothing" if options.val_data else "start" if options.streaming else "passages"
     fingerprint = fingerprint_quickly if options.streaming else fingerprint_files
-    contents = [fingerprint(files, cache) for files in sources.values()]
-    key = digest_of([FORMAT, contents, [readings[name].key for name in sources], weights, held_out, options.vocab_size])
+    contents = [fingerprint(source.files, cache) for source in sources]
+    key = digest_of(
+        [FORMAT, contents, [source.reading.key for source in sources], weights, held_out, options.vocab_size]
+    )
     path = cache / "tokenizers" / f"{key[:24]}.json"
 
     def train() -> None:
         texts, total = [], 0
-        for (name, files), weight in zip(sources.items(), weights, strict=True):
-            sample, chars = sample_text(files, readings[name], held_out, int(SAMPLE_CHARS * weight / sum(weights)))
+        for source, weight in zip(sources, weights, strict=True):
+            sample, chars = sample_text(
+                source.files, source.reading, held_out, int(SAMPLE_CHARS * weight / sum(weights))
+            )
             if not chars:
-                raise no_documents(name, readings[name])
+                raise no_documents(source.name, source.reading)
             texts += sample
             total += chars
         vocab_size = options.vocab_size or auto_vocab_size(total)
