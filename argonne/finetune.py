@@ -26,7 +26,8 @@ Fine-tune a model on conversations. The same command again resumes.
 
 
 def main(argv: list[str] | None = None) -> int:
-    began, flags = time.time(), given(parse(FinetuneOptions, argv, "finetune", OVERVIEW))
+    began = time.time()
+    flags = given(parse(FinetuneOptions, argv, "finetune", OVERVIEW))
     from argonne.launch.run import launch
 
     return launch(flags, finetune=True, began=began).exit_code

@@ -19,6 +19,7 @@ Given = Annotated[T | None, arg(help_behavior_hint="")]  # a flag that is None u
 Paths = Annotated[Given[tuple[str, ...]], arg(metavar="PATH...")]
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _KINDS = {int: "a whole number", float: "a valid number", bool: "true or false"}
 
 
@@ -62,6 +63,8 @@ def _convert(name: str, hint: Any, value: Any) -> Any:
         return [_convert(name, inner[0], item) for item in items]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if hint is bool and isinstance(value, str):
+        value = _SWITCHES.get(value.lower(), value)
     if hint is int:
         with suppress(UserError):
             return parse_count(str(value))

@@ -28,7 +28,8 @@ Pretrain a GPT on text. Only --data is needed, and the same command again resume
 
 
 def main(argv: list[str] | None = None) -> int:
-    began, flags = time.time(), given(parse(TrainOptions, argv, "train", OVERVIEW))
+    began = time.time()
+    flags = given(parse(TrainOptions, argv, "train", OVERVIEW))
     from argonne.launch.run import launch
 
     return launch(flags, finetune=False, began=began).exit_code

@@ -6,7 +6,7 @@ import torch
 import argonne
 from argonne import finetune
 from argonne.errors import UserError
-from argonne.job.new_run import from_scratch
+from argonne.job.run import from_scratch
 from argonne.launch.run import launch
 from argonne.planner.hardware import parse_hardware
 from argonne.planner.workload import Workload

@@ -3,17 +3,20 @@
 import shutil
 import tempfile
 import time
-from dataclasses import asdict, dataclass, field, replace
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from argonne.check.job import PLAIN, CheckJob, Speeds, Variant, tiny_workload
+from argonne.check.job import PLAIN, CheckJob, Variant, tiny_workload
 from argonne.cli import parse
 from argonne.console import format_duration, log, plural, printable
+from argonne.job.plan import native_precision
 from argonne.launch.supervisor import run_workers
 from argonne.planner.hardware import Hardware, default_threads, detect
 from argonne.planner.partition import split_model
-from argonne.planner.plan import Plan, Precision, stages_per_worker
+from argonne.planner.plan import Plan, stages_per_worker
 from argonne.planner.search import why_no_cuda_graphs, why_no_fp8, why_no_schedule
 from argonne.planner.workload import Workload
 from argonne.training.heartbeat import Message
@@ -80,12 +83,15 @@ class Case:
     variant: Variant
     text: str = "not run"
     note: str = ""
-    failed: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.text in ("MISMATCH", "FAILED")
 
     def record(self, error: float, fallbacks: dict[str, str]) -> None:
         tolerance = TOLERANCES[self.plan.precision]
         if not error <= tolerance:
-            self.text, self.failed = "MISMATCH", True
+            self.text = "MISMATCH"
             self.note = f"the error is {error:.2g}, and {self.plan.precision} allows {tolerance:g}"
         elif fallbacks:
             self.text = "fell back"
@@ -94,49 +100,49 @@ class Case:
             self.text = f"ok {error:.0e}"
 
 
-@dataclass
 class Check:
     """Runs the cases in one set of workers, and prints each row when it is complete."""
 
-    hardware: Hardware
-    workers: int
-    cases: list[Case]
-    done: int = 0  # the cases that have ended
-    speeds: list[Speeds] = field(default_factory=list)
+    def __init__(self, cases: list[Case]) -> None:
+        self.cases = cases
+        self.waiting = deque(cases)
+        self.columns = dict.fromkeys(case.speedup for case in cases)
+        self.speeds = ""
 
-    def run(self, logs: Path) -> None:
+    def run(self, hardware: Hardware, workers: int, logs: Path) -> None:
         """After a crash or a hang, new workers go on from the next layout."""
-        print(self._line("", {case.speedup: case.speedup for case in self.cases}), flush=True)
+        _print_row("", self.columns)
         while True:
-            remaining = [(case.plan, case.variant) for case in self.cases[self.done :]]
-            job = asdict(CheckJob(self.hardware, remaining))
-            failure = run_workers(_WORKER, job, self.workers, logs, _HANG_SECONDS, self._deliver, lambda: False)
+            job = asdict(CheckJob(hardware, [(case.plan, case.variant) for case in self.waiting]))
+            failure = run_workers(_WORKER, job, workers, logs, _HANG_SECONDS, self._deliver, lambda: False)
             if failure is None or self.speeds:
                 return
             note = f"worker {failure.rank} failed: {failure.message}"
-            if self.done == len(self.cases):
+            if not self.waiting:
                 print(printable(f"\nThe speeds could not be measured, since {note}"))
                 return
-            case = self.cases[self.done]
-            case.text, case.note, case.failed = "FAILED", note, True
-            self._advance(sum(other.layout == case.layout for other in self.cases[self.done :]))
+            case = self.waiting[0]
+            case.text = "FAILED"
+            case.note = note
+            self.waiting = deque(other for other in self.waiting if other.layout != case.layout)
+            self._print_layout(case.layout)
 
     def _deliver(self, message: Message) -> None:
         if message["kind"] == "speeds":
-            self.speeds = [Speeds(**fields) for fields in message["speeds"]]
-        else:
-            self.cases[self.done].record(message["error"], message["fallbacks"])
-            self._advance(1)
+            self.speeds = message["text"]
+        elif message["kind"] == "case":
+            case = self.waiting.popleft()
+            case.record(message["error"], message["fallbacks"])
+            if not self.waiting or self.waiting[0].layout != case.layout:
+                self._print_layout(case.layout)
 
-    def _advance(self, count: int) -> None:
-        layout, self.done = self.cases[self.done].layout, self.done + count
-        if all(case.layout != layout for case in self.cases[self.done :]):
-            cells = {case.speedup: case.text for case in self.cases if case.layout == layout}
-            print(self._line(layout, cells), flush=True)
+    def _print_layout(self, layout: str) -> None:
+        cells = {case.speedup: case.text for case in self.cases if case.layout == layout}
+        _print_row(layout, (cells.get(column, "-") for column in self.columns))
 
-    def _line(self, title: str, cells: dict[str, str]) -> str:
-        columns = dict.fromkeys(case.speedup for case in self.cases)
-        return f"{title:<20}" + "".join(f"{cells.get(column, '-'):>14}" for column in columns)
+
+def _print_row(title: str, cells: Iterable[str]) -> None:
+    print(f"{title:<20}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
 
 
 def count_workers(hardware: Hardware) -> int:
@@ -148,7 +154,7 @@ def count_workers(hardware: Hardware) -> int:
 
 def list_cases(hardware: Hardware, workers: int) -> list[Case]:
     threads = default_threads(hardware, workers)
-    precision: Precision = "bf16" if hardware.bf16 else "fp16" if hardware.kind == "cuda" else "fp32"
+    precision = native_precision(hardware)
     plain = Plan(1, 1, False, "1f1b", (), 2, 1, False, hardware.kind, threads, precision, False)
     cases: dict[tuple[str, str], Case] = {}
     for layout, degrees in LAYOUTS.items():
@@ -196,32 +202,26 @@ def _is_allowed(plan: Plan, work: Workload, hardware: Hardware) -> bool:
     return not (plan.cuda_graphs and why_no_cuda_graphs(work, plan, hardware))
 
 
-def describe_speeds(speeds: list[Speeds]) -> str:
-    lines = []
-    for device in speeds:
-        matmuls = ", ".join(f"{flops / 1e12:.4g} in {precision}" for precision, flops in device.matmul_flops.items())
-        link = "" if device.link is None else f"; {device.link / 1e9:.3g} GB/s to the next"
-        lines.append(f"{device.name}: matmul TFLOP/s {matmuls}{link}")
-    return "\n".join(lines)
-
-
 def main(argv: list[str] | None = None) -> int:
-    began, hardware = time.monotonic(), detect(parse(Flags, argv, "check").device)
+    began = time.monotonic()
+    hardware = detect(parse(Flags, argv, "check").device)
     workers = count_workers(hardware)
     log(f"hardware: {hardware.describe()}")
     if hardware.kind == "cuda" and workers > len(hardware.memory):
         log(f"{workers} workers share the GPU. That tests NCCL's calls, over sockets, and no link.")
     log(f"Training on {workers} workers. A figure is the relative error beside one plain process. Compiling is slow.\n")
-    check, logs = Check(hardware, workers, list_cases(hardware, workers)), Path(tempfile.mkdtemp("-argonne-check"))
-    check.run(logs)
+    cases = list_cases(hardware, workers)
+    logs = Path(tempfile.mkdtemp("-argonne-check"))
+    check = Check(cases)
+    check.run(hardware, workers, logs)
 
-    notes = [f"{case.layout} ({case.speedup}): {case.note}" for case in check.cases if case.note]
-    for paragraph in filter(None, ("\n".join(notes), describe_speeds(check.speeds))):
+    notes = "\n".join(f"{case.layout} ({case.speedup}): {case.note}" for case in cases if case.note)
+    for paragraph in filter(None, (notes, check.speeds)):
         print(printable(f"\n{paragraph}"))
-    failures = sum(case.failed for case in check.cases) + (not check.speeds)
+    failures = sum(case.failed for case in cases) + (not check.speeds)
     if failures:
         print(printable(f"\n{plural(failures, 'check')} failed. The workers' logs are in {logs}."))
         return 1
     shutil.rmtree(logs)
-    print(f"\nAll {len(check.cases)} cases match, in {format_duration(time.monotonic() - began)}.")
+    print(f"\nAll {len(cases)} cases match, in {format_duration(time.monotonic() - began)}.")
     return 0

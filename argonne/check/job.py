@@ -31,15 +31,6 @@ class CheckJob:
     cases: list[tuple[Plan, Variant]]
 
 
-@dataclass(frozen=True)
-class Speeds:
-    """What one device achieves."""
-
-    name: str
-    matmul_flops: dict[str, float]  # by precision
-    link: float | None  # bytes a second, to the next device
-
-
 def tiny_workload(workers: int, experts: bool = False, variant: Variant = PLAIN) -> Workload:
     """A layer for each worker, and two micro-batches for each replica. The vocabulary is one that a GPU pads."""
     config = ArgonneConfig(
@@ -49,9 +40,10 @@ def tiny_workload(workers: int, experts: bool = False, variant: Variant = PLAIN)
         config = replace(config, n_experts=4, experts_per_token=4)
     if variant.fast:
         config = replace(config, arch="fast", tie_embeddings=False, embedding_norm=True)
-    if not variant.documents and not variant.windows:
-        return Workload(config, config.block_size, 4 * workers, "muon")
-    config = replace(config, block_size=_MASKED_CONTEXT)
+    batch_size = 4 * workers
+    if variant.documents or variant.windows:
+        config = replace(config, block_size=_MASKED_CONTEXT)
+        batch_size //= 2  # long sequences are slow
     if variant.windows:
         config = replace(config, window=_WINDOW, full_attention_every=2)
-    return Workload(config, config.block_size, 2 * workers, "muon")  # long sequences are slow, so there are fewer
+    return Workload(config, config.block_size, batch_size, "muon")

@@ -1,13 +1,13 @@
 """A worker of `argonne check`. It trains under each plan beside a plain model, and then times its device."""
 
-import math
 import os
-import sys
-import time
+import timeit
 import traceback
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import TextIO
 
 import numpy as np
 import torch
@@ -15,11 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from argonne.batch import IGNORE, Batch
-from argonne.check.job import CheckJob, Speeds, Variant, tiny_workload
+from argonne.check.job import CheckJob, Variant, tiny_workload
 from argonne.files import cache_folder
-from argonne.launch.worker import assign_gpu, attach_to_supervisor, classify
+from argonne.job.plan import native_precision
+from argonne.launch.worker import classify, serve
 from argonne.model.build import Materializer, build_model
-from argonne.parallel.control import ControlGroup, destroy_groups, init_local
+from argonne.parallel.control import ControlGroup
 from argonne.parallel.devices import DTYPES, release_memory, set_device
 from argonne.parallel.engine import Engine
 from argonne.parallel.gradients import Shard
@@ -27,14 +28,15 @@ from argonne.parallel.mesh import Mesh
 from argonne.planner.hardware import Hardware, default_threads
 from argonne.planner.plan import Plan
 from argonne.planner.workload import Workload
-from argonne.records import from_dict
-from argonne.training.heartbeat import SupervisorPipe, open_pipe
+from argonne.training.heartbeat import Failure, SupervisorPipe
 from argonne.training.optimizer import Optimizer, uses_muon
 from argonne.training.recipe import Recipe
 
 _CPU = torch.device("cpu")
 _ALONE = Plan(1, 1, False, "1f1b", (), 1, 1, False, "cpu", 1, "fp32", False)
-_STEPS, _LR = 3, 0.005
+_STEPS = 3
+_LR = 0.005
+_CALLS = 5  # in a timed round
 _LOSS_SCALE = 1024.0  # fp16 needs one, and it changes nothing in the other precisions
 
 
@@ -65,7 +67,8 @@ def train_plainly(work: Workload, documents: bool = False) -> Reference:
     Materializer(model, {}, recipe.seed, _CPU)(model)
     shards = {name: Shard(parameter) for name, parameter in model.named_parameters()}
     optimizer = Optimizer(shards, recipe, Mesh(_ALONE, ControlGroup(), _CPU), _ALONE, work.config.value_tables)
-    reference, rng = Reference(work, recipe, [], [], []), np.random.default_rng(recipe.seed)
+    reference = Reference(work, recipe, [], [], [])
+    rng = np.random.default_rng(recipe.seed)
     for step in range(_STEPS):
         inputs = rng.integers(work.config.vocab_size, size=(work.batch_size, work.block_size))
         targets = inputs % 16  # quick to learn, so that an update that goes wrong shows in the next step
@@ -84,7 +87,9 @@ def train_plainly(work: Workload, documents: bool = False) -> Reference:
 
 def compare(plan: Plan, mesh: Mesh, reference: Reference) -> tuple[float, dict[str, str]]:
     """Returns this rank's largest relative error in a loss or in its gradients, and the speed-ups that fell back."""
-    work, recipe, errors = reference.work, reference.recipe, []
+    work = reference.work
+    recipe = reference.recipe
+    errors = []
     model = build_model(work.config, work.tuning, recipe.seed)
     engine = Engine(model, plan, mesh, {}, recipe.seed, partial(uses_muon, recipe, tables=work.config.value_tables))
     optimizer = Optimizer(engine.gradients.shards, recipe, mesh, plan, work.config.value_tables)
@@ -95,8 +100,10 @@ def compare(plan: Plan, mesh: Mesh, reference: Reference) -> tuple[float, dict[s
         errors.append(_gradient_error(engine.gradients.shards, gradients))
         optimizer.step(recipe.lr, _LOSS_SCALE, graphed=plan.cuda_graphs)
         engine.refresh_weights()
-    fallbacks = engine.failed_speedups() | ({"cuda_graphs": optimizer.graph_error} if optimizer.graph_error else {})
-    return max(math.inf if math.isnan(error) else error for error in errors), fallbacks
+    fallbacks = dict(engine.failed_speedups())
+    if optimizer.graph_error:
+        fallbacks["cuda_graphs"] = optimizer.graph_error
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()), fallbacks
 
 
 def _gradient_error(shards: Mapping[str, Shard], gradients: Mapping[str, Tensor]) -> float:
@@ -105,16 +112,21 @@ def _gradient_error(shards: Mapping[str, Shard], gradients: Mapping[str, Tensor]
     return float((found - expected).norm() / expected.norm())
 
 
-def measure_speeds(hardware: Hardware, control: ControlGroup, device: torch.device) -> list[Speeds]:
-    """Each device's matmul peaks, and its link to the next. Workers that share a GPU leave it to the first."""
+def measure_speeds(hardware: Hardware, control: ControlGroup, device: torch.device) -> str:
+    """A line for each device: its matmul peaks and its link to the next. Workers that share a GPU leave it to one."""
     on_gpu = hardware.kind == "cuda"
     devices = min(len(hardware.memory), control.size) if on_gpu else control.size
-    available = {"fp32": True, "bf16": hardware.bf16, "fp16": on_gpu and not hardware.bf16, "fp8": hardware.fp8}
-    precisions = [name for name in available if available[name] and control.rank < devices]
-    flops = {precision: _matmul_flops(precision, 8192 if on_gpu else 1024, device) for precision in precisions}
-    link = _link_speed(control, 2**28 if on_gpu else 2**22, device) if devices > 1 else None
-    name = str(device) if on_gpu else f"CPU worker {control.rank}"
-    return control.all_gather_object(Speeds(name, flops, link))[:devices]
+    available = {"fp32": True, native_precision(hardware): True, "fp8": hardware.fp8}
+    matmuls = [
+        f"{_matmul_flops(precision, 8192 if on_gpu else 1024, device) / 1e12:.4g} in {precision}"
+        for precision in available
+        if available[precision] and control.rank < devices
+    ]
+    name = device if on_gpu else f"CPU worker {control.rank}"
+    line = f"{name}: matmul TFLOP/s {', '.join(matmuls)}"
+    if devices > 1:
+        line += f"; {_link_speed(control, 2**28 if on_gpu else 2**22, device) / 1e9:.3g} GB/s to the next"
+    return "\n".join(control.all_gather_object(line)[:devices])
 
 
 def _matmul_flops(precision: str, size: int, device: torch.device) -> float:
@@ -127,7 +139,8 @@ def _matmul_flops(precision: str, size: int, device: torch.device) -> float:
 def _link_speed(control: ControlGroup, size: int, device: torch.device) -> float:
     """One link at a time, around the ring of ranks."""
     group = Mesh(replace(_ALONE, pp=control.size), control, device).pp_group
-    message, speed = torch.zeros(size, dtype=torch.uint8, device=device), 0.0
+    message = torch.zeros(size, dtype=torch.uint8, device=device)
+    speed = 0.0
     for sender in range(control.size):
         receiver = (sender + 1) % control.size
         if control.rank == sender:
@@ -140,14 +153,13 @@ def _link_speed(control: ControlGroup, size: int, device: torch.device) -> float
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
     """The time of one call, in the fastest of three rounds. The first round also warms up."""
-    rounds, calls = [], 5
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(calls):
+
+    def one_round() -> None:
+        for _ in range(_CALLS):
             call()
         torch.get_device_module(device).synchronize()
-        rounds.append(time.perf_counter() - start)
-    return min(rounds) / calls
+
+    return min(timeit.repeat(one_round, repeat=3, number=1)) / _CALLS
 
 
 def run_checks(job: CheckJob, control: ControlGroup, pipe: SupervisorPipe, device_index: int) -> None:
@@ -166,36 +178,27 @@ def run_checks(job: CheckJob, control: ControlGroup, pipe: SupervisorPipe, devic
         degrees = plan.pp, plan.dp, plan.cp, plan.tp, plan.ep
         if degrees not in meshes:  # NCCL's groups take memory, so each is made once
             meshes[degrees] = Mesh(plan, control if plan.workers > 1 else ControlGroup(), device)
-        own_result = compare(plan, meshes[degrees], reference)
-        errors, fallbacks = zip(*control.all_gather_object(own_result), strict=True)
+        results = control.all_gather_object(compare(plan, meshes[degrees], reference))
+        errors, fallbacks = zip(*results, strict=True)
         if control.rank == 0:
-            pipe.send(
-                "case", error=max(errors), fallbacks={name: why for own in fallbacks for name, why in own.items()}
-            )
+            pipe.send("case", error=max(errors), fallbacks=dict(ChainMap(*fallbacks)))
         release_memory()
     pipe.beat()
     device = set_device(job.hardware.kind, device_index, default_threads(job.hardware, control.size), "fp32")
     speeds = measure_speeds(job.hardware, control, device)
     if control.rank == 0:
-        pipe.send("speeds", speeds=[vars(own) for own in speeds])
+        pipe.send("speeds", text=speeds)
 
 
-def main() -> None:
-    env, job_fields = attach_to_supervisor()
-    pipe, job = open_pipe(env.pipe), from_dict(CheckJob, job_fields)
-    pipe.beat()
+def _work(job: CheckJob, control: ControlGroup, pipe: SupervisorPipe, device_index: int, _: TextIO) -> Failure | None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     try:
-        control = init_local(env.rank, env.world_size, env.port, env.listener)
-        run_checks(job, control, pipe, assign_gpu(job.hardware, env))
+        run_checks(job, control, pipe, device_index)
     except Exception as error:
         traceback.print_exc()
-        pipe.send("failure", failure=vars(classify(error, None, env.rank, 0)))
-        sys.stderr.flush()
-        os._exit(1)  # a normal exit would wait for the groups, in which the other ranks are blocked
-    destroy_groups(control)
-    os._exit(0)
+        return classify(error, control.rank, 0)
+    return None
 
 
 if __name__ == "__main__":
-    main()
+    serve(CheckJob, _work)

@@ -9,9 +9,8 @@ from argonne.model.config import ArgonneConfig
 from argonne.planner.cost_model import speeds_of
 from argonne.planner.hardware import Hardware
 from argonne.planner.workload import Workload
-from argonne.settings.flags import LENGTHS, Flags, batch_size_of, layered, only
-from argonne.settings.options import ModelOptions
-from argonne.settings.presets import LADDER, nearest, preset, with_fitting_heads
+from argonne.settings.flags import LENGTHS, Flags, batch_size_of, layered, length_in_tokens
+from argonne.settings.presets import LADDER, config_of, preset, with_fitting_heads
 from argonne.training.recipe import batch_size_for
 
 TOKENS_PER_PARAMETER = 20
@@ -24,23 +23,21 @@ _FEWEST_STEPS = 50
 
 def auto_preset(flags: Flags, tokens: int, vocab_size: int, hardware: Hardware) -> Flags:
     """The largest model that this many tokens and this hardware can train, adapted to the user's `flags`."""
-
-    def config_of(values: Flags) -> ArgonneConfig:
-        return ArgonneConfig(**only(ModelOptions, values), vocab_size=vocab_size)
-
     design: Flags = {name: flags[name] for name in ("n_experts", "experts_per_token") if name in flags}
-    design |= {"arch": "fast"} if flags.get("arch") == "fast" else {}  # its tables take memory
-    trainable = [n for n in _WIDTHS if _can_train(config_of(layered(_at_width(n), design)), tokens, hardware)]
+    if flags.get("arch") == "fast":  # its tables take memory
+        design["arch"] = "fast"
+    configs = [config_of(layered(_at_width(width), design), vocab_size) for width in _WIDTHS]
+    trainable = [config.n_embd for config in configs if _can_train(config, tokens, hardware)]
     values = _at_width(flags.get("n_embd") or max(trainable, default=_WIDTHS[0]))
-    if (heads := flags.get("n_head", 0)) > 0 and "n_embd" not in flags:
-        values["n_embd"] = -(-values["n_embd"] // (2 * heads)) * 2 * heads
+    if "n_head" in flags and "n_embd" not in flags:  # round up, so that each head's size is even
+        values["n_embd"] += -values["n_embd"] % (2 * flags["n_head"])
     values = with_fitting_heads(values, flags)
     while values["block_size"] > 32 and tokens < 8 * values["block_size"]:
         values["block_size"] //= 2
 
-    config = config_of(layered(values, flags))
+    config = config_of(layered(values, flags), vocab_size)
     budget = _token_budget(config, tokens, hardware)
-    length = min(filter(None, (flags.get("tokens"), flags.get("epochs", 0) * tokens)), default=budget)
+    length = length_in_tokens(flags, tokens) or budget
     batch_size = batch_size_for(length, values["block_size"], config.block_size)
     full = _GPU_TOKENS * len(hardware.memory) if hardware.kind == "cuda" else 0
     while 2 * batch_size * config.block_size <= min(full, length / _ENOUGH_STEPS):
@@ -48,16 +45,20 @@ def auto_preset(flags: Flags, tokens: int, vocab_size: int, hardware: Hardware) 
     values["batch_size"] = batch_size
     steps = round(budget / config.block_size / batch_size_of(layered(values, flags)))
     values = layered(values, {"steps": max(_FEWEST_STEPS, steps)})
-    if not any(name in flags for name in LENGTHS):  # text that is seen again and again gets memorised
-        values |= {"weight_decay": 0.6} if budget > 2 * tokens else {}
-        values |= {"dropout": 0.1} if budget > 8 * tokens else {}
+    if flags.keys().isdisjoint(LENGTHS):  # text that is seen again and again gets memorised
+        if budget > 2 * tokens:
+            values["weight_decay"] = 0.6
+        if budget > 8 * tokens:
+            values["dropout"] = 0.1
     return values
 
 
 def _at_width(width: int) -> Flags:
     """The nearest preset at this width, with a depth and a context between those of the presets on either side."""
-    ladder, values = [preset(name) for name in LADDER], preset(nearest(width))
-    widths, size = [rung["n_embd"] for rung in ladder], values["n_embd"] // values["n_head"]
+    ladder = [preset(name) for name in LADDER]
+    widths = [rung["n_embd"] for rung in ladder]
+    values = min(ladder, key=lambda rung: abs(rung["n_embd"] - width))
+    size = values["n_embd"] // values["n_head"]
     heads = max((count for count in range(1, width // size + 1) if width % (2 * count) == 0), default=1)
     most_kv = heads * values["n_kv_head"] // values["n_head"]
     del values["vocab_size"]

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from argonne.console import log
+from argonne.data.migrations import DATA_VERSION
 from argonne.errors import UserError
-from argonne.job.new_run import sources_of
-from argonne.settings.flags import Flags, only, with_config
-from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions
+from argonne.settings.flags import Flags, is_a_run_s_settings, only, with_config
+from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions, sources_of
 from argonne.training.recipe import RECIPE_VERSION
 
 _FIRST_IN = {"small_head_init": 2, "embedding_norm": 3}  # the version of the recipe that added each of these switches
@@ -15,38 +15,42 @@ _FIRST_IN = {"small_head_init": 2, "embedding_norm": 3}  # the version of the re
 
 def as_begun(flags: Flags, out: Path) -> Flags:
     """The flags of a run with no checkpoint yet. They change only if an earlier release wrote `--config` or `out`."""
+    version = _version_of(flags)
     stored: Flags = {}
-    with suppress(UserError):  # then the run is a new one
-        stored = with_config(TrainOptions, {"config": str(out / "config.yaml")}) if (out / "run.json").exists() else {}
+    if (out / "run.json").exists():
+        with suppress(UserError):  # then the run is a new one
+            stored = with_config(TrainOptions, {"config": str(out / "config.yaml")})
     if _version_of(stored) < RECIPE_VERSION and _is_same_run(flags, stored):
         log(f"{out} holds a run with no checkpoint yet. It starts again, with the recipe in its config.yaml.")
         if "epochs" in flags or "tokens" in flags:
             del stored["steps"]
         flags = _model_and_recipe(stored) | flags
         version = _version_of(stored)
-    else:
-        version = _version_of(flags)
-    later = {name: False for name, first in _FIRST_IN.items() if first > version}
-    return later | {"recipe_version": version} | flags
+    return dict.fromkeys(_later_switches(version), False) | {"recipe_version": version} | flags
 
 
 def as_its_release_wrote(settings: Flags) -> Flags:
     """The settings that are flags, less those that the run's recipe lacks, so that `as_begun` knows it again."""
-    later = {name for name, first in _FIRST_IN.items() if first > settings["recipe_version"] and not settings[name]}
-    hidden = later | {"recipe_version", "embedding_lr_multiple"}
+    unused = [name for name in _later_switches(settings["recipe_version"]) if not settings[name]]
+    hidden = {*unused, "recipe_version", "embedding_lr_multiple"}
     return {name: value for name, value in settings.items() if name not in hidden}
 
 
-def is_a_run_s_settings(settings: Flags) -> bool:
-    """Whether these come from a config.yaml that a run wrote."""
-    return {"zero_init", "rope_theta", "shard_above"} <= settings.keys()
+def data_version(flags: Flags) -> int:
+    return 1 if flags.get("recipe_version") == 1 else DATA_VERSION
+
+
+def _later_switches(version: int) -> list[str]:
+    return [name for name, first in _FIRST_IN.items() if first > version]
 
 
 def _version_of(settings: Flags) -> int:
     """A run's config.yaml has every setting, so one that lacks a switch is older than it."""
-    if not is_a_run_s_settings(settings) or settings.get("arch") == "fast":
-        return RECIPE_VERSION
-    return min((first - 1 for name, first in _FIRST_IN.items() if name not in settings), default=RECIPE_VERSION)
+    if is_a_run_s_settings(settings) and settings.get("arch") != "fast":
+        for name, first in _FIRST_IN.items():
+            if name not in settings:
+                return first - 1
+    return RECIPE_VERSION
 
 
 def _is_same_run(flags: Flags, stored: Flags) -> bool:

@@ -2,17 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from argonne.checkpoint.format import Header
 from argonne.console import log, plural, warn
 from argonne.errors import UserError
-from argonne.job.new_run import ResolvedConfig
+from argonne.job.run import Run
+from argonne.job.stored import StoredRun
 from argonne.model.config import ArgonneConfig
 from argonne.plugin import Plugin, PluginRecord, reported, split_args
+from argonne.settings.flags import Flags
 
 _WORKER_MODULES = ("argonne.model.", "argonne.kernels.", "argonne.parallel.", "argonne.training.")
 
@@ -39,117 +40,133 @@ def _defining_module(value: Any) -> str | None:
     return value.__module__ if inspect.isclass(value) else None
 
 
-def with_given_args(plugin: Plugin, args: Sequence[str]) -> Plugin:
+def find_plugin(flags: Flags, given: Plugin | None) -> Plugin | None:
+    """The plugin in `--plugin`, or the one that `fit` was `given`. Its code runs now, so that a fault shows early."""
+    plugin = given
+    args = flags.get("plugin_args", ())
+    if "plugin" in flags:
+        if given:
+            raise UserError(f"there are two plugins, {flags['plugin']} and {given.name}. Give one of them.")
+        plugin = Plugin.from_file(flags["plugin"])
+    if plugin is None:
+        if args:
+            raise UserError("--plugin-args has no plugin to go to. Add --plugin FILE.")
+        return None
     for key in split_args(args):
         if not plugin.takes(key):
             raise UserError(
                 f"--plugin-args gives {key}, which no function of {plugin.name} names. Correct it, or add it as a "
                 f"keyword, as in `def edit_model(model, {key}=...)`."
             )
-    given = replace(plugin, args=tuple(args))
-    given.functions  # noqa: B018 (it reads the values, so that a bad one shows before the data is read)
-    return given
+    plugin = replace(plugin, args=args)
+    plugin.functions  # noqa: B018 (this loads the code and reads the values)
+    return plugin
 
 
-def with_plugin(resolved: ResolvedConfig, plugin: Plugin | None) -> ResolvedConfig:
-    edits = bool(plugin and plugin.unbound.edit_model)
-    stored: PluginRecord | None = None
-    if resolved.checkpoint:
-        _compare(resolved.checkpoint.header, plugin, resolved.checkpoint.path)
-        stored = resolved.checkpoint.header.plugin
-    elif resolved.origin:
+def attach_plugin(run: Run, plugin: Plugin | None) -> None:
+    edits = plugin and plugin.unbound.edit_model
+    stored_args: tuple[str, ...] = ()
+    if run.stored:
+        stored_args = _compare(run.stored, plugin)
+    elif run.origin:
         from argonne.checkpoint.load import Checkpoint, locate, refuse_edited
 
-        if isinstance(found := locate(resolved.origin.source, check=False), Checkpoint):
-            stored = found.header.plugin if found.header.edited else None
+        found = locate(run.origin.source, check=False)
+        if isinstance(found, Checkpoint) and found.header.plugin and found.header.edited:
+            stored_args = found.header.plugin.args
             if not edits:
                 refuse_edited(found)
     if plugin is None:
-        return resolved
-    if stored:
-        plugin = _with_stored_args(plugin, stored, resuming=bool(resolved.checkpoint) and not resolved.branching)
-    resolved = replace(resolved, plugin=plugin)
+        return
+    args = split_args(stored_args) | split_args(plugin.args)
+    run.plugin = replace(plugin, args=tuple(f"{key}={text}" for key, text in args.items() if plugin.takes(key)))
     if edits:
-        _refuse_unsupported(resolved)
-        resolved = _with_edit(resolved, plugin)
+        _refuse_unsupported(run)
+        _try_edit(run, run.plugin)
     refuse_patched_classes()
-    return resolved
 
 
-def _with_stored_args(plugin: Plugin, stored: PluginRecord, resuming: bool) -> Plugin:
-    """What the command doesn't give is the stored run's. Only another run may give other values."""
-    then, now = split_args(stored.args), split_args(plugin.args)
-    for key, text in now.items() if resuming else ():
-        if then.get(key) != text:
-            before = f"--plugin-args {key}={then[key]}" if key in then else f"no {key} in --plugin-args"
-            raise UserError(
-                f"this run has {before}, not {key}={text}. To go on with it, leave the setting as it was. "
-                "To start over, use another --out."
-            )
-    return replace(plugin, args=tuple(f"{key}={text}" for key, text in (then | now).items() if plugin.takes(key)))
-
-
-def _compare(header: Header, plugin: Plugin | None, path: Path) -> None:
-    then, now = header.plugin, plugin.record() if plugin else None
-    had, has = (set(record.functions if record else ()) for record in (then, now))
-    if then and (missing := sorted(had - has - {"on_step"})):
+def _compare(stored: StoredRun, plugin: Plugin | None) -> tuple[str, ...]:
+    """Refuse a plugin that is not the stored run's. Returns that run's arguments."""
+    path = stored.checkpoint.path
+    none = PluginRecord("", (), None)
+    then = stored.checkpoint.header.plugin or none
+    now = plugin.record() if plugin else none
+    missing = sorted(set(then.functions) - {*now.functions, "on_step"})
+    added = sorted(set(now.functions) - {*then.functions, "on_step"})
+    if missing:
         raise UserError(f"{path} was trained with {' and '.join(missing)} from {then.name}. Give that with --plugin.")
-    if added := sorted(has - had - {"on_step"}):
+    if added:
         raise UserError(
             f"{path} was trained without {' or '.join(added)}. Drop the plugin, or start a new run with another --out "
-            f"and {'--model' if 'model' in header.settings else '--init-from'}."
+            f"and {stored.weights_flag}."
         )
-    if then and had - has:
+    if "on_step" in then.functions and "on_step" not in now.functions:
         warn(f"this run had on_step from {then.name}, and goes on without.")
-    elif then and now and None not in (then.digest, now.digest) and then.digest != now.digest:
-        warn(f"{now.name} has changed since step {header.step}. Its new losses, optimizer and on_step will run.")
+    elif then.digest and now.digest and then.digest != now.digest:
+        step = stored.checkpoint.header.step
+        warn(f"{now.name} has changed since step {step}. Its new losses, optimizer and on_step will run.")
+    if then is not none and not stored.branching:
+        args = split_args(then.args)
+        for key, text in split_args(now.args).items():
+            if args.get(key) != text:
+                before = f"--plugin-args {key}={args[key]}" if key in args else f"no {key} in --plugin-args"
+                stored.refuse(f"{before}, not {key}={text}")
+    return then.args
 
 
-def _refuse_unsupported(resolved: ResolvedConfig) -> None:
-    if resolved.tuning.unfrozen is not None:
+def _refuse_unsupported(run: Run) -> None:
+    if run.tuning.unfrozen is not None:
         raise UserError(
             "edit_model can't be used with adapters or frozen layers, which are stored apart from a stock base model. "
             "Train all the weights, and clear requires_grad in edit_model on those that should stay."
         )
-    if resolved.flags.get("push_to_hub") and not resolved.flags.get("push_checkpoints"):
+    if run.flags.get("push_to_hub") and not run.flags.get("push_checkpoints"):
         raise UserError(
             "transformers can't load an edited model, so there would be none to push. Drop --push-to-hub, or add "
             "--push-checkpoints BRANCH to push the checkpoints alone."
         )
 
 
-def _with_edit(resolved: ResolvedConfig, plugin: Plugin) -> ResolvedConfig:
-    from argonne.checkpoint.load import open_origin, read_checkpoint  # these import torch
+def _try_edit(run: Run, plugin: Plugin) -> None:
+    """Build the edited model without weights, check it, and note its logits and its costs in `run`."""
+    from argonne.checkpoint.load import open_origin  # these import torch
     from argonne.model.build import build_model, edited_parts, saved_tensors
     from argonne.model.edit import stock_name
     from argonne.model.trials import check_parts, logits_to_store, require_stored_logits
     from argonne.parallel.measure import measure_edit
 
     def build(config: ArgonneConfig, args: tuple[str, ...]) -> Any:
-        edit = replace(plugin, args=args).functions.edit_model
         with reported("edit_model"):
-            return build_model(config, resolved.tuning, resolved.recipe.seed, edit)
+            return build_model(config, run.tuning, run.recipe.seed, replace(plugin, args=args).functions.edit_model)
 
-    model = build(resolved.config, plugin.args)
-    shapes = {name: tensor.shape for name, tensor in saved_tensors(model).items()}
-    if resolved.checkpoint:
-        _compare_shapes(shapes, resolved.checkpoint.weights, plugin)
-        header = read_checkpoint(resolved.checkpoint.path).header  # a branch may change the context and the arguments
-        then = header.config, header.plugin.args if header.plugin else ()
-        require_stored_logits(model if then == (resolved.config, plugin.args) else build(*then), header.plugin)
-    elif resolved.origin:
-        stored = set(open_origin(resolved.origin, Path(resolved.flags["out"]), check=False)[1].weights)
-        used = {name if name in stored else stock_name(model, name) for name in shapes} & stored
-        new, dropped = plural(len(shapes) - len(used), "new tensor"), len(stored - used)
-        log(f"edit_model: {new}; {dropped} of the starting model's {len(stored)} are not used")
-    plugin = replace(plugin, logits=logits_to_store(model))
+    model = build(run.config, plugin.args)
+    tensors = saved_tensors(model)
+    logits = None
+    if run.stored:
+        _compare_shapes(tensors, run.stored.checkpoint.weights, plugin)
+        header = run.stored.checkpoint.header
+        then = header.plugin
+        assert then
+        if header.config == run.config and then.args == plugin.args:
+            require_stored_logits(model, then)
+            logits = then.logits
+        else:  # a branch with another context or other arguments
+            require_stored_logits(build(header.config, then.args), then)
+    elif run.origin:
+        _, base = open_origin(run.origin, Path(run.flags["out"]), check=False)
+        stored = set(base.weights)
+        used = {name if name in stored else stock_name(model, name) for name in tensors} & stored
+        new = plural(len(tensors) - len(used), "new tensor")
+        log(f"edit_model: {new}; {len(stored - used)} of the starting model's {len(stored)} are not used")
+    run.plugin = replace(plugin, logits=logits or logits_to_store(model))
     check_parts(model, edited_parts(model))
-    return replace(resolved, plugin=plugin, edit=measure_edit(model, resolved.recipe.block_size))
+    run.edit = measure_edit(model, run.recipe.block_size)
 
 
-def _compare_shapes(shapes: Mapping[str, Any], stored: Mapping[str, Any], plugin: Plugin) -> None:
-    for name in sorted({*shapes, *stored}):
-        if name not in shapes or name not in stored or shapes[name] != stored[name].shape:
+def _compare_shapes(tensors: Mapping[str, Any], stored: Mapping[str, Any], plugin: Plugin) -> None:
+    for name in sorted({*tensors, *stored}):
+        if name not in tensors or name not in stored or tensors[name].shape != stored[name].shape:
             raise UserError(
                 f"the model that {plugin.name} makes differs from the checkpoint's in {name}. Give the plugin as it "
                 "was, or start a new run with another --out."

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from argonne.checkpoint.format import latest, list_checkpoints, read_log
-from argonne.console import format_bytes, log, warn
+from argonne.console import log, warn
 from argonne.errors import ArgonneError, UserError
 from argonne.ownership import is_run
 from argonne.settings.options import SupervisionOptions
@@ -25,36 +25,35 @@ def check_pushes(options: SupervisionOptions, out: Path, dry_run: bool) -> None:
             warn(f"{error} The run goes on, and each push is tried when it is due.")
 
 
-def announce_pushes(options: SupervisionOptions, size: int) -> None:
-    if options.push_checkpoints:
-        log(
-            f"uploads: {format_bytes(size)} for each checkpoint, to {options.push_to_hub}. Each deletes this run's "
-            f"previous one there, so the Hub stores up to {format_bytes(2 * size)}."
-        )
+def format_loss(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
 
 
 def push_finished(options: SupervisionOptions, out: Path, step: int, with_checkpoint: bool) -> None:
     """Push the final model, and `with_checkpoint` the last checkpoint, unless pushed.json says that it is there."""
-    if not (repo := options.push_to_hub):
+    repo = options.push_to_hub
+    if not repo:
         return
     from argonne.interop.upload import CheckpointUploader, Pushed, push_folder
 
     loss = latest(read_log(out, "metrics")).get("val_loss")
-    message = f"Step {step}: validation loss {'not finite' if loss is None else f'{loss:.4f}'}"
-    last, branch = list_checkpoints(out)[step], options.push_checkpoints
+    message = f"Step {step}: validation loss {format_loss(loss)}"
+    last = list_checkpoints(out)[step]
+    branch = options.push_checkpoints
     if with_checkpoint and branch and not Pushed.read(out).has(repo, branch, last.name):
         uploader = CheckpointUploader(repo, branch, not options.public)
         uploader.submit(last, message)
         uploader.close()
+    pushed = Pushed.read(out)
+    model = f"final of step {step}"
     if not (out / "final").is_dir():
         log(f"There is no final/ to push to {repo}, since this model has no Hugging Face equivalent.")
-        return
-    if Pushed.read(out).has(repo, "main", model := f"final of step {step}"):
-        return
-    try:
-        log(f"Pushed to {push_folder(out / 'final', repo, message, not options.public)}")
-    except ArgonneError as error:
-        again = ["argonne", "export", str(out), "--push-to-hub", repo, *(["--public"] if options.public else [])]
-        warn(f"{error}\nThe model is safe, and the same command pushes it. To try again: {shlex.join(again)}")
-    else:
-        Pushed.read(out).adding(repo, "main", model).write(out)
+    elif not pushed.has(repo, "main", model):
+        try:
+            log(f"Pushed to {push_folder(out / 'final', repo, message, not options.public)}")
+            pushed.adding(repo, "main", model).write(out)
+        except ArgonneError as error:
+            again = f"argonne export {shlex.quote(str(out))} --push-to-hub {shlex.quote(repo)}"
+            if options.public:
+                again += " --public"
+            warn(f"{error}\nThe model is safe, and the same command pushes it. To try again: {again}")

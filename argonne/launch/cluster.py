@@ -20,9 +20,9 @@ from argonne.console import log, warn
 from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.job.resolve import Command, Outcome, resolve
 from argonne.launch.launchers import Placement, Ranks, check_placements, torchrun_agent
-from argonne.launch.monitor import Monitor
+from argonne.launch.monitor import Monitor, append_event
 from argonne.launch.oom_kills import AliveFile, host_count, host_of_last_kill
-from argonne.launch.supervisor import raise_if_final
+from argonne.launch.supervisor import recover
 from argonne.launch.worker import run_worker
 from argonne.parallel.control import ControlGroup, destroy_groups, init_cluster
 from argonne.parallel.devices import visible_gpus
@@ -30,8 +30,7 @@ from argonne.parallel.peer_watch import PeerWatch
 from argonne.planner.hardware import GpuFacts, Hardware, cores, detect, examine_gpu, warn_of_unused_gpu
 from argonne.training.heartbeat import Failure, Message, SupervisorPipe, Watchdog
 from argonne.training.job import Job
-from argonne.training.recovery import back_off
-from argonne.training.run_dir import append_log, locked
+from argonne.training.run_dir import locked
 
 _EXIT_SECONDS = 5  # kept back from the time limit, for the launcher to end and the job script to requeue
 
@@ -40,12 +39,15 @@ def run_as_worker(
     command: Command, ranks: Ranks, stop_requested: Callable[[], bool], after_hook: contextlib.ExitStack
 ) -> Outcome:
     """The caller closes `after_hook` once `--on-exit` has run. The other ranks wait there for rank 0."""
-    options, (rank, world_size, local_rank), agent = command.options, ranks, torchrun_agent()
-    patience = options.supervision.hang_timeout or Watchdog.USUAL
+    supervision = command.options.supervision
+    rank, world_size, local_rank = ranks
+    agent = torchrun_agent()
+    if agent:
+        command.launched = agent.create_time()
+    patience = supervision.hang_timeout or Watchdog.USUAL
     control = init_cluster(rank, world_size, patience) if world_size > 1 else ControlGroup()
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-    placement = Placement(host, visible_gpus(options.machine.device or "auto"), local_rank)
-    command = replace(command, launched=agent.create_time() if agent else None)
+    placement = Placement(host, visible_gpus(command.device), local_rank)
 
     with contextlib.ExitStack() as stack:
         job = _resolve_once(command, control.all_gather_object(placement), control, stack)
@@ -54,9 +56,10 @@ def run_as_worker(
             if isinstance(job, Outcome):
                 return job
             raise job if rank == 0 else type(job)("see rank 0's message")
-        (job.folder / "logs").mkdir(exist_ok=True)
-        log_file = stack.enter_context((job.folder / "logs" / f"rank{rank}.log").open("a", buffering=1))
-        monitor = stack.enter_context(Monitor(job, options.supervision)) if rank == 0 else None
+        logs = job.folder / "logs"
+        logs.mkdir(exist_ok=True)
+        log_file = stack.enter_context(open(logs / f"rank{rank}.log", "a", buffering=1))
+        monitor = stack.enter_context(Monitor(job, supervision)) if rank == 0 else None
         watchdog = Watchdog(job.hang_timeout)
 
         def deliver(message: Message) -> None:
@@ -67,16 +70,17 @@ def run_as_worker(
                 monitor.deliver(message)
 
         stack.callback(faulthandler.cancel_dump_traceback_later)
-        pipe, alive = SupervisorPipe(deliver, stop_requested), AliveFile(job, rank)
+        pipe = SupervisorPipe(deliver, stop_requested)
+        alive = AliveFile(job, rank)
         pipe.beat(patient=True)
         watch = PeerWatch(control, partial(_leave_after_a_loss, rank, alive))
         failure = run_worker(job, control, pipe, placement.gpu_index or 0, log_file)
         peer_was_killed = alive.close(crashed=failure is not None and failure.kind == "crash")
         if failure:
             if peer_was_killed:
-                failure = replace(failure, kind="fatal", message=f"{_killed(host)}; a restart backs off")
+                failure = Failure("fatal", rank, f"{_killed(host)}; a restart backs off")
             error = _error_after(job, failure)
-            if rank > 0 or not options.supervision.on_exit:  # the other ranks are mid-step
+            if rank > 0 or not supervision.on_exit:  # the other ranks are mid-step
                 log(f"error: {error}")
                 os._exit(error.exit_code)
             watch.close(failed=True)
@@ -110,13 +114,14 @@ def _resolve_once(
     command: Command, placements: Sequence[Placement], control: ControlGroup, stack: contextlib.ExitStack
 ) -> Job | Outcome | ArgonneError:
     """Check the launch. Then rank 0 locks the folder and prepares the data, while the others wait."""
-    machine, index = command.options.machine, placements[control.rank].gpu_index
+    machine = command.options.machine
+    index = placements[control.rank].gpu_index
+    product = (machine.pp or 0) * (machine.dp or 0) * (machine.cp or 1) * (machine.tp or 1)
     try:
-        product = (machine.pp or 0) * (machine.dp or 0) * (machine.cp or 1) * (machine.tp or 1)
         warnings = check_placements(placements, control.size in (machine.workers, product))
     except UserError as error:
         return error
-    command = replace(command, options=replace(command.options, machine=replace(machine, workers=control.size)))
+    command.options = replace(command.options, machine=replace(machine, workers=control.size))
     gpus = control.all_gather_object(None if index is None else _examine_own_gpu(index))
     kills = dict(control.all_gather_object(host_count()))
     result: Job | Outcome | ArgonneError | None = None
@@ -125,7 +130,7 @@ def _resolve_once(
             warn(warning)
         try:
             stack.enter_context(locked(command.out))
-            hardware = _hardware(placements, [gpu for gpu in gpus if gpu], machine.device or "auto")
+            hardware = _hardware(placements, [gpu for gpu in gpus if gpu], command.device)
             with verifying_with(partial(_ask_for_checksums, control)):
                 result = resolve(command, hardware)
             if isinstance(result, Job):
@@ -185,12 +190,13 @@ def _hardware(placements: Sequence[Placement], gpus: Sequence[GpuFacts], device:
 
 def _after_any_kill(job: Job, kills: Mapping[str, int]) -> Job:
     """Back off if the kernel's OOM killer ended the last start."""
-    if (host := host_of_last_kill(job, kills)) is None:
+    host = host_of_last_kill(job, kills)
+    if host is None:
         return job
     step = latest(read_log(job.folder, "metrics")).get("step", 0) + 1
-    job = back_off(job, Failure("memory", 0, _killed(host)))
+    job, _ = recover(job, Failure("memory", 0, _killed(host)))
     detail = f"{_killed(host)}; going on with {job.plan.describe_micro_batches()}"
-    append_log(job.folder, "events", {"step": step, "event": "backoff", "detail": detail})
+    append_event(job.folder, step, "backoff", detail)
     warn(f"backoff at step {step}: {detail}")
     return job
 
@@ -200,14 +206,11 @@ def _killed(host: str) -> str:
 
 
 def _error_after(job: Job, failure: Failure) -> ArgonneError:
-    """What to report. After an OOM, this stores a backoff for the restart."""
+    """What to report, since the restart is the launcher's to make."""
     try:
-        raise_if_final(failure)
-        if failure.kind != "memory":
-            return RunFailed(f"worker {failure.rank} failed: {failure.message}")
-        smaller = back_off(job, failure).plan.describe_micro_batches()
-        detail = f"worker {failure.rank} ran out of memory; a restart uses {smaller}"
-        append_log(job.folder, "events", {"step": failure.step, "event": "backoff", "detail": detail})
-        return RunFailed(detail)
-    except (UserError, RunFailed) as error:
+        _, cause = recover(job, failure)
+        if failure.kind == "memory":
+            append_event(job.folder, failure.step, "backoff", cause)
+        return RunFailed(cause)
+    except ArgonneError as error:
         return error

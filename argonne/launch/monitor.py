@@ -1,17 +1,19 @@
 """A run as the user sees it: the bar or plain lines, the trackers, the uploads and the closing summary."""
 
+import os
 import shlex
 import time
-from collections import Counter
+from collections import Counter, deque
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median_low
 from typing import Any, Literal
 
 from argonne.checkpoint.format import LogEntry, latest, list_checkpoints, read_log
 from argonne.console import format_count, format_duration, in_notebook, is_interactive, log, plural, printable, warn
 from argonne.inference.scores import NOT_CAUSAL
 from argonne.inference.tasks import describe_task
-from argonne.job.pushes import push_finished
+from argonne.job.pushes import format_loss, push_finished
 from argonne.job.resolve import Outcome
 from argonne.launch.trackers import Trackers
 from argonne.settings.options import SupervisionOptions
@@ -22,10 +24,17 @@ from argonne.training.run_dir import append_log, prune_checkpoints, require_in_p
 _PLAIN_LINE_SECONDS = 5
 
 
+def append_event(out: Path, step: int, event: str, detail: str) -> LogEntry:
+    return append_log(out, "events", {"step": step, "event": event, "detail": detail})
+
+
 class Monitor:
     def __init__(self, job: Job, options: SupervisionOptions) -> None:
-        self._job, self._options, self._folder = job, options, job.folder.stat()
-        self._trackers = Trackers(options.track or (), job.folder, job.run_id, job.settings)
+        self._job = job
+        self._options = options
+        self._out = job.folder
+        self._identity = self._out.stat()
+        self._trackers = Trackers(options.track or (), self._out, job.run_id, job.settings)
         self._uploader: Any = None
         if options.push_to_hub and options.push_checkpoints:
             from argonne.interop.upload import CheckpointUploader
@@ -33,50 +42,50 @@ class Monitor:
             self._uploader = CheckpointUploader(options.push_to_hub, options.push_checkpoints, not options.public)
         self._bar: Any = None
         self._logged: set[str] = set()
-        self._step_seconds: list[float] = []
-        self._line_at: float | None = None
+        self._step_seconds: deque[float] = deque(maxlen=21)
+        self._line_at = 0.0  # when the last plain line was logged
         self._loss: float | None = None
         self.step = 0
         self.outcome: Outcome | None = None
 
     def deliver(self, message: Message) -> None:
-        if message["kind"] != "log":
-            require_in_place(self._job.folder, self._folder)
-        content = {key: value for key, value in message.items() if key != "kind"}
-        getattr(self, f"_on_{message['kind']}")(**content)
+        kind = message.pop("kind")
+        if kind != "log":
+            require_in_place(self._out, self._identity)
+        getattr(self, f"_on_{kind}")(**message)
 
     def event(self, step: int, event: str, detail: str) -> None:
         """Log an event at a time when no worker is running to do so."""
-        require_in_place(self._job.folder, self._folder)
-        self._on_events(append_log(self._job.folder, "events", {"step": step, "event": event, "detail": detail}))
+        require_in_place(self._out, self._identity)
+        self._on_events(append_event(self._out, step, event, detail))
 
     def __enter__(self) -> "Monitor":
-        if self._job.checkpoint:
-            name = Path(self._job.checkpoint).name
-            self.step = next(step for step, path in list_checkpoints(self._job.folder).items() if path.name == name)
+        job = self._job
+        name = os.path.basename(job.checkpoint or "")
+        self.step = next((step for step, path in list_checkpoints(self._out).items() if path.name == name), 0)
         self._trackers.rewind(self.step)
-        if self._job.parent:
-            self.event(self.step, "branch", f"going on from {self._job.parent}")
-        elif self._job.checkpoint:
+        if job.parent:
+            self.event(self.step, "branch", f"going on from {job.parent}")
+        elif name:
             self.event(self.step, "resume", f"going on from {name}")
-        plan = self._job.plan
-        compiling = "; the first step compiles, which can take minutes" if plan.compile else ""
-        log(f"starting {plural(plan.workers, 'worker')}{compiling}")
+        compiling = "; the first step compiles, which can take minutes" if job.plan.compile else ""
+        log(f"starting {plural(job.plan.workers, 'worker')}{compiling}")
         return self
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        outcome = self.outcome
         if self._bar is not None:
             self._bar.close()
-        self._trackers.close(failed=self.outcome is None)
-        if self.outcome:
-            self._summarize(self.outcome)
+        self._trackers.close(failed=outcome is None)
+        if outcome:
+            self._summarize(outcome)
         if self._uploader and raised is not KeyboardInterrupt:  # after a failure too, the last checkpoint goes up
-            left = self._job.deadline and max(0.0, self._job.deadline - time.time() - 10)
-            self._uploader.close(timeout=left)
-        if self.outcome and self.outcome.status == "finished":
+            deadline = self._job.deadline
+            self._uploader.close(timeout=deadline and max(0.0, deadline - time.time() - 10))
+        if outcome and outcome.status == "finished":
             if self._uploader:  # the worker had to spare those that were still going up
                 prune_checkpoints(self._job)
-            push_finished(self._options, self._job.folder, self.outcome.step, with_checkpoint=False)
+            push_finished(self._options, self._out, outcome.step, with_checkpoint=False)
 
     def _on_rewind(self, step: int) -> None:
         self.step = step
@@ -85,23 +94,27 @@ class Monitor:
             self._bar = _progress_bar(self._job.recipe.steps, step)
 
     def _on_step(self, step: int, loss: float, seconds: float) -> None:
-        self.step, self._loss, self._step_seconds = step, loss, [*self._step_seconds[-20:], seconds]
+        self.step = step
+        self._loss = loss
+        self._step_seconds.append(seconds)
         if self._bar is not None:
-            self._bar.set_postfix_str(self._status(loss), refresh=False)
+            self._bar.set_postfix_str(self._status(), refresh=False)
             self._bar.update(step - self._bar.n)
-        elif self._line_at is None:  # the first logged step may be minutes away
+        elif not self._line_at:  # the first logged step may be minutes away
             self._log_line()
 
     def _log_line(self) -> None:
         self._line_at = time.monotonic()
-        log(f"step {self.step}/{self._job.recipe.steps}: {self._status(self._loss or 0.0)}")
+        log(f"step {self.step}/{self._job.recipe.steps}: {self._status()}")
 
-    def _status(self, loss: float) -> str:
+    def _status(self) -> str:
+        loss = f"loss {format_loss(self._loss)}"
         if len(self._step_seconds) == 1:  # the first step imports and compiles, so its time says nothing of the rest
-            return f"loss {loss:.4f}"
-        recipe, usual = self._job.recipe, sorted(self._step_seconds)[(len(self._step_seconds) - 1) // 2]
-        speed, left = recipe.batch_size * recipe.block_size / usual, (recipe.steps - self.step) * usual
-        return f"loss {loss:.4f}, {format_count(speed)} tokens/s, {format_duration(left)} left"
+            return loss
+        recipe = self._job.recipe
+        usual = median_low(self._step_seconds)
+        speed = format_count(recipe.batch_size * recipe.block_size / usual)
+        return f"{loss}, {speed} tokens/s, {format_duration((recipe.steps - self.step) * usual)} left"
 
     def _on_metrics(self, entry: LogEntry) -> None:
         self._trackers.metrics(entry)
@@ -109,7 +122,7 @@ class Monitor:
             log(f"step {entry['step']}: {_validation(entry)}")
             for name, source in entry.get("sources", {}).items():
                 used = f"{format_count(source['tokens'])} tokens, {source['epochs']:.2f} epochs"
-                log(f"  {name}: validation loss {_number(source['val_loss'])}, {used}")
+                log(f"  {name}: validation loss {format_loss(source['val_loss'])}, {used}")
             for name, task in entry.get("tasks", {}).items():
                 log(f"  {name}: {describe_task(task)}")
         elif self._line_at and time.monotonic() > self._line_at + _PLAIN_LINE_SECONDS:
@@ -127,7 +140,7 @@ class Monitor:
 
     def _on_saved(self, path: str, step: int) -> None:
         if self._uploader:
-            self._uploader.submit(Path(path), f"Checkpoint at step {step}, loss {_number(self._loss)}")
+            self._uploader.submit(Path(path), f"Checkpoint at step {step}, loss {format_loss(self._loss)}")
 
     def _on_log(self, text: str) -> None:
         if text not in self._logged:  # every worker may log the same
@@ -135,25 +148,31 @@ class Monitor:
             log(text)
 
     def _on_ended(self, status: Literal["finished", "stopped"], step: int) -> None:
-        self.outcome = Outcome(self._job.folder, status, step)
+        self.outcome = Outcome(self._out, status, step)
 
     def _summarize(self, outcome: Outcome) -> None:
-        out, last = outcome.out, latest(read_log(outcome.out, "metrics"))
-        if events := Counter(entry["event"] for entry in read_log(out, "events")):
+        job = self._job
+        out = self._out
+        events = Counter(entry["event"] for entry in read_log(out, "events"))
+        if events:
             counts = ", ".join(f"{count} {event}" for event, count in events.items())
             log(f"Events: {counts}. See {out / 'events.jsonl'}.")
         if outcome.status == "stopped":
-            if self._job.deadline and not self._step_seconds:
+            if job.deadline and not self._step_seconds:
                 warn("this command took no step. If starting up used up the time limit, give a longer one.")
-            log(f"Stopped after step {outcome.step} of {self._job.recipe.steps}. Run the same command to go on.")
-        else:
-            print(f"Finished {outcome.step} steps in {format_duration(last['elapsed_s'])}: {_validation(last)}.")
-            chat = " --chat" if self._job.data.kind == "conversations" else ""
-            command = f"python -m argonne.generate {shlex.quote(str(out))}{chat}"
-            if self._job.edit and (plugin := self._job.plugin):
-                command += f" --plugin {shlex.quote(plugin.name) if plugin.source else 'FILE.py'}"
-            model = out / "final" if (out / "final").is_dir() else list_checkpoints(out)[outcome.step]
-            print(printable(f"The model is in {model}. Try it: {command}"), flush=True)
+            log(f"Stopped after step {outcome.step} of {job.recipe.steps}. Run the same command to go on.")
+            return
+        last = latest(read_log(out, "metrics"))
+        print(f"Finished {outcome.step} steps in {format_duration(last['elapsed_s'])}: {_validation(last)}.")
+        command = f"python -m argonne.generate {shlex.quote(job.out)}"
+        if job.data.kind == "conversations":
+            command += " --chat"
+        if job.edit and job.plugin:
+            command += f" --plugin {shlex.quote(job.plugin.name) if job.plugin.source else 'FILE.py'}"
+        model = out / "final"
+        if not model.is_dir():
+            model = list_checkpoints(out)[outcome.step]
+        print(printable(f"The model is in {model}. Try it: {command}"), flush=True)
 
 
 def _progress_bar(steps: int, step: int) -> Any:
@@ -164,10 +183,6 @@ def _progress_bar(steps: int, step: int) -> Any:
     return tqdm(total=steps, initial=step, dynamic_ncols=True, bar_format="{l_bar}{bar}| {n}/{total}{postfix}")
 
 
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}"
-
-
 def _validation(entry: LogEntry) -> str:
-    scores = f"validation loss {_number(entry['val_loss'])}, {_number(entry['val_bpb'])} bits per byte"
+    scores = f"validation loss {format_loss(entry['val_loss'])}, {format_loss(entry['val_bpb'])} bits per byte"
     return scores if entry.get("causal", True) else f"{scores} ({NOT_CAUSAL})"

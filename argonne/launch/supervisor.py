@@ -23,6 +23,7 @@ from argonne.launch.monitor import Monitor
 from argonne.launch.worker import WorkerEnv
 from argonne.ownership import remove_temporaries
 from argonne.planner.hardware import child_environment, oom_kill_count
+from argonne.settings.options import SupervisionOptions
 from argonne.training.heartbeat import STOP_SIGNALS, Failure, Message, Watchdog
 from argonne.training.job import Job
 from argonne.training.recovery import back_off
@@ -33,56 +34,63 @@ _TICK = 0.1  # seconds between looks at the workers
 _Deliver = Callable[[Message], None]
 
 
-def supervise(job: Job, monitor: Monitor, max_restarts: int, stop_requested: Callable[[], bool]) -> Outcome:
-    """Run the job to its end. `max_restarts` counts crashes since the last new checkpoint, but not OOM retries."""
-    restarts, saved_step = 0, monitor.step
-    while True:
-        size, logs = job.plan.workers, job.folder / "logs"
-        try:
-            failure = run_workers(_MODULE, asdict(job), size, logs, job.hang_timeout, monitor.deliver, stop_requested)
-        finally:
-            remove_temporaries(job.folder)
-        if monitor.outcome:  # all is saved, so a failure on the way out costs nothing
-            return monitor.outcome
-        assert failure is not None
-        raise_if_final(failure)
-
-        previous, (job, saved_step) = saved_step, _from_last_checkpoint(job)
-        repeated = f"from step {saved_step}, which repeats {max(0, monitor.step - saved_step)} steps"
-        if failure.kind == "memory":
-            job = back_off(job, failure)
-            smaller = job.plan.describe_micro_batches()
-            detail = f"worker {failure.rank} ran out of memory; going on with {smaller}, {repeated}"
-            monitor.event(monitor.step + 1, "backoff", detail)
-        else:
-            restarts = 1 if saved_step > previous else restarts + 1
-            if restarts > max_restarts:
-                raise RunFailed(
-                    f"{_describe(job, failure)}\nIt was restarted {max_restarts} times without getting further. "
-                    f"The same command goes on from step {saved_step}."
+def supervise(job: Job, options: SupervisionOptions, stop_requested: Callable[[], bool]) -> Outcome:
+    """Run the job to its end. `--max-restarts` counts crashes since the last new checkpoint, but not OOM retries."""
+    max_restarts = 3 if options.max_restarts is None else options.max_restarts
+    restarts = 0
+    logs = job.folder / "logs"
+    with Monitor(job, options) as monitor:
+        saved_step = monitor.step
+        while True:
+            try:
+                failure = run_workers(
+                    _MODULE, asdict(job), job.plan.workers, logs, job.hang_timeout, monitor.deliver, stop_requested
                 )
-            monitor.event(monitor.step + 1, "restart", f"{_describe(job, failure)}; going on {repeated}")
-        monitor.step = saved_step
-        if stop_requested():
-            monitor.event(saved_step, "stop", "a signal asked for it")
-            monitor.outcome = Outcome(job.folder, "stopped", saved_step)
-            return monitor.outcome
+            finally:
+                remove_temporaries(job.folder)
+            if monitor.outcome:  # all is saved, so a failure on the way out costs nothing
+                return monitor.outcome
+            assert failure is not None
+
+            state = RunState.read(job.folder)  # the workers may have changed the plan
+            job, cause = recover(job.with_plan(state.plan) if state else job, failure)
+            previous = saved_step
+            job, saved_step = _from_last_checkpoint(job)
+            event = "backoff"
+            if failure.kind == "crash":
+                event = "restart"
+                restarts = 1 if saved_step > previous else restarts + 1
+                if restarts > max_restarts:
+                    raise RunFailed(
+                        f"{cause}\nIt was restarted {max_restarts} times without getting further. "
+                        f"The same command goes on from step {saved_step}."
+                    )
+            repeated = max(0, monitor.step - saved_step)
+            detail = f"{cause}; going on from step {saved_step}, which repeats {repeated} steps"
+            monitor.event(monitor.step + 1, event, detail)
+            monitor.step = saved_step
+            if stop_requested():
+                monitor.event(saved_step, "stop", "a signal asked for it")
+                monitor.outcome = Outcome(job.folder, "stopped", saved_step)
+                return monitor.outcome
 
 
-def raise_if_final(failure: Failure) -> None:
-    if failure.kind in ("bad input", "fatal"):
-        raise (UserError if failure.kind == "bad input" else RunFailed)(failure.message)
-
-
-def _describe(job: Job, failure: Failure) -> str:
-    return f"worker {failure.rank} failed: {failure.message} (see {job.folder / 'logs' / f'rank{failure.rank}.log'})"
+def recover(job: Job, failure: Failure) -> tuple[Job, str]:
+    """Returns the job to restart with, and what has happened. Raises if no restart would help. It stores a backoff."""
+    if failure.kind == "bad input":
+        raise UserError(failure.message)
+    if failure.kind == "fatal":
+        raise RunFailed(failure.message)
+    if failure.kind == "crash":
+        return job, f"worker {failure.rank} failed: {failure.message} (see {job.folder}/logs/rank{failure.rank}.log)"
+    job = back_off(job, failure)
+    return job, f"worker {failure.rank} ran out of memory; a restart uses {job.plan.describe_micro_batches()}"
 
 
 def _from_last_checkpoint(job: Job) -> tuple[Job, int]:
-    from argonne.checkpoint.load import newest_checkpoint
+    from argonne.checkpoint.load import newest_checkpoint  # it imports torch
 
-    state, checkpoint = RunState.read(job.folder), newest_checkpoint(job.folder)
-    job = job.with_plan(state.plan) if state else job  # the workers may have changed it
+    checkpoint = newest_checkpoint(job.folder)
     if checkpoint is None:
         return replace(job, checkpoint=None), 0
     return replace(job, checkpoint=str(checkpoint.path)), checkpoint.header.step
@@ -127,8 +135,8 @@ def run_workers(
                 os.set_blocking(reading, False)
                 host = listener.fileno() if rank == 0 and size > 1 else None
                 env = WorkerEnv(rank, size, os.getpid(), writing, listener.getsockname()[1], host)
-                log = logs / f"rank{rank}.log"
-                workers.append(_Worker(rank, _spawn(module, env, job, log), reading, log, Watchdog(timeout)))
+                path = logs / f"rank{rank}.log"
+                workers.append(_Worker(rank, _spawn(module, env, job, path), reading, path, Watchdog(timeout)))
                 os.close(writing)
         return _watch(workers, deliver, stop)
     finally:
@@ -142,7 +150,8 @@ def run_workers(
 
 def _watch(workers: list[_Worker], deliver: _Deliver, stop_requested: Callable[[], bool]) -> Failure | None:
     """Deliver the workers' messages until all have ended well, or one has died or hung."""
-    told, kills_before = False, oom_kill_count()
+    told = False
+    kills_before = oom_kill_count()
     while True:
         if stop_requested() and not told:
             told = True
@@ -162,25 +171,30 @@ def _watch(workers: list[_Worker], deliver: _Deliver, stop_requested: Callable[[
             return _first_cause(workers, kills_before)
         if None not in codes:
             return None
-        if hang := _hang(workers):
+        hang = _hang(workers)
+        if hang:
             return hang
 
 
 def _first_cause(workers: list[_Worker], kills_before: int) -> Failure:
     """Blame a worker that died with no report, else the first to fail. The rest only lost their connections."""
     for worker in workers:
-        if (code := worker.process.returncode) and worker.failure is None:
+        code = worker.process.returncode
+        if code and worker.failure is None:
             if code == -signal.SIGKILL and oom_kill_count() > kills_before:
                 return Failure("memory", worker.rank, "the kernel killed it for memory")
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            last_lines = worker.log.read_text(errors="replace").strip().splitlines()[-3:] if code != -9 else []
-            return Failure("crash", worker.rank, "\n".join([f"it {how}", *last_lines]))
+            lines = [f"it {how}"]
+            if code != -signal.SIGKILL:
+                lines += worker.log.read_text(errors="replace").strip().splitlines()[-3:]
+            return Failure("crash", worker.rank, "\n".join(lines))
     return min((worker.failure for worker in workers if worker.failure), key=lambda failure: failure.time)
 
 
 def _hang(workers: list[_Worker]) -> Failure | None:
     running = [worker for worker in workers if worker.process.returncode is None]
-    if not (late := [worker for worker in running if worker.silence > worker.watchdog.step_timeout]):
+    late = [worker for worker in running if worker.silence > worker.watchdog.step_timeout]
+    if not late:
         return None
     for worker in running:
         if psutil.Process(worker.process.pid).status() == psutil.STATUS_STOPPED:

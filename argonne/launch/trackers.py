@@ -4,14 +4,15 @@ import html
 import math
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from argonne.checkpoint.format import read_log
+from argonne.checkpoint.format import LogEntry, read_log
 from argonne.console import log, printable, warn
 
 _SECTIONS = {
@@ -32,9 +33,12 @@ _SECTIONS = {
 
 class _TensorBoard:
     def __init__(self, out: Path, settings: dict[str, Any]) -> None:
-        self.folder, self.settings = out / "tensorboard", settings
+        self.folder = out / "tensorboard"
+        self.settings = settings
         self.writer: Any = None
-        self.events = [(entry["step"], entry["event"], entry["detail"]) for entry in read_log(out, "events")]
+        self.events: defaultdict[str, list] = defaultdict(list)  # each name's steps and details
+        for entry in read_log(out, "events"):
+            self.events[entry["event"]].append((entry["step"], entry["detail"]))
 
     def rewind(self, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -42,16 +46,18 @@ class _TensorBoard:
         self.close()
         self.writer = SummaryWriter(self.folder, purge_step=step + 1)  # hides the steps that will be taken again
         self.text(step, "settings", yaml.safe_dump(self.settings, allow_unicode=True))
-        self._write_events([event for event in self.events if event[0] > step])  # they happened, hidden steps or not
+        for name in self.events:  # they happened, hidden steps or not
+            self._write_events(name, step + 1)
 
     def event(self, step: int, name: str, detail: str) -> None:
-        """The default reader drops a tag's entries from the step that is written onward, so those are written again."""
-        self.events.append((step, name, detail))
-        self._write_events([event for event in self.events if event[0] >= step and event[1] == name])
+        self.events[name].append((step, detail))
+        self._write_events(name, step)
 
-    def _write_events(self, events: list[tuple[int, str, str]]) -> None:
-        for (step, name), same in groupby(sorted(events, key=lambda event: event[:2]), lambda event: event[:2]):
-            self.text(step, f"events/{name}", printable("\n".join(detail or name for *_, detail in same)))
+    def _write_events(self, name: str, first: int) -> None:
+        """The default reader drops a tag's entries from the step that is written onward, so all those are written."""
+        events = self.events[name]
+        for step in sorted({step for step, _ in events if step >= first}):
+            self.text(step, f"events/{name}", "\n".join(detail or name for at, detail in events if at == step))
 
     def numbers(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -59,7 +65,8 @@ class _TensorBoard:
         self.writer.flush()  # a failed worker exits without closing anything
 
     def text(self, step: int, name: str, text: str) -> None:
-        self.writer.add_text(name, textwrap.indent(text, "    ", lambda line: True), step)  # a Markdown code block
+        code_block = textwrap.indent(printable(text), "    ", lambda line: True)
+        self.writer.add_text(name, code_block, step)
         self.writer.flush()
 
     def close(self, failed: bool = False) -> None:
@@ -91,7 +98,6 @@ class _WandB:
         except wandb.Error as error:
             warn(f"wandb is logging offline: {str(error).strip()}")
             self.run = start(mode="offline")
-        self.as_html = wandb.Html
         self.run.config.update(settings, allow_val_change=True)
         # W&B drops entries whose own step goes backward, as ours does after a rollback, so ours is a column.
         self.run.define_metric("*", step_metric="step")
@@ -104,11 +110,13 @@ class _WandB:
         self.run.log({"step": step, **values})
 
     def text(self, step: int, name: str, text: str) -> None:
-        page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
-        self.run.log({"step": step, name: self.as_html(page, inject=False)})
+        from wandb import Html
+
+        page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(printable(text))}</pre>'
+        self.run.log({"step": step, name: Html(page, inject=False)})
 
     def event(self, step: int, name: str, detail: str) -> None:
-        self.text(step, f"events/{name}", printable(detail or name))
+        self.text(step, f"events/{name}", detail or name)
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
@@ -120,45 +128,43 @@ class Trackers:
     def __init__(self, names: Iterable[str], out: Path, run_id: str, settings: dict[str, Any]) -> None:
         self._open: dict[str, _TensorBoard | _WandB] = {}
         for name in dict.fromkeys(names):
-            try:
+            with self._dropped_if_failing(name):
                 self._open[name] = _WandB(out, run_id, settings) if name == "wandb" else _TensorBoard(out, settings)
-            except Exception as error:
-                _warn_dropped(name, error)
 
     def rewind(self, step: int) -> None:
         """Tell the trackers that the run goes on after `step`, at every start and after a rollback."""
-        self._each(lambda tracker: tracker.rewind(step))
+        self._each("rewind", step)
 
-    def metrics(self, entry: Mapping[str, Any]) -> None:
-        self._each(lambda tracker: tracker.numbers(entry["step"], _named_numbers(entry)))
+    def metrics(self, entry: LogEntry) -> None:
+        """An entry of metrics.jsonl goes under names such as train/loss, speed/idle/0 and sources/web/val_loss."""
+        numbers: dict[str, float] = {}
+        for key, value in entry.items():
+            if key != "step":
+                numbers.update(_flatten(_SECTIONS.get(key, f"train/{key}"), value))
+        self._each("numbers", entry["step"], numbers)
 
     def sample(self, step: int, prompt: str, text: str) -> None:
-        self._each(lambda tracker: tracker.text(step, "samples", printable(prompt + text)))
+        self._each("text", step, "samples", prompt + text)
 
     def event(self, step: int, event: str, detail: str) -> None:
-        self._each(lambda tracker: tracker.event(step, event, detail))
+        self._each("event", step, event, detail)
 
     def close(self, failed: bool = False) -> None:
-        self._each(lambda tracker: tracker.close(failed))
+        self._each("close", failed)
         self._open.clear()
 
-    def _each(self, call: Callable[[_TensorBoard | _WandB], None]) -> None:
+    def _each(self, method: str, *arguments: Any) -> None:
         for name, tracker in list(self._open.items()):
-            try:
-                call(tracker)
-            except Exception as error:
-                del self._open[name]
-                _warn_dropped(name, error)
+            with self._dropped_if_failing(name):
+                getattr(tracker, method)(*arguments)
 
-
-def _warn_dropped(name: str, error: Exception) -> None:
-    warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
-
-
-def _named_numbers(entry: Mapping[str, Any]) -> dict[str, float]:
-    """An entry of metrics.jsonl under names such as train/loss, speed/idle/0 and sources/web/val_loss."""
-    columns = ((_SECTIONS.get(key, f"train/{key}"), value) for key, value in entry.items() if key != "step")
-    return dict(pair for name, value in columns for pair in _flatten(name, value))
+    @contextmanager
+    def _dropped_if_failing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._open.pop(name, None)
+            warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:

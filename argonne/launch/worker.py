@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from socket import gethostname
@@ -25,11 +25,12 @@ from argonne.files import cache_folder, describe_os_error, is_disk_full
 from argonne.oom import locked_memory_message, oom_message
 from argonne.planner.hardware import Hardware
 from argonne.plugin import describe_error
+from argonne.records import from_dict
 from argonne.training.heartbeat import Failure, SupervisorPipe, open_pipe
+from argonne.training.job import Job
 
-if TYPE_CHECKING:  # these take seconds to import, and a signal may come before `main` has its handlers
+if TYPE_CHECKING:  # torch is imported late, since the supervisor imports this module too
     from argonne.parallel.control import ControlGroup
-    from argonne.training.job import Job
 
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 _LAST_SAVE_SECONDS = 300  # how long a failed worker waits for the save in progress
@@ -48,7 +49,7 @@ class WorkerEnv:
 
 
 def run_worker(
-    job: "Job", control: "ControlGroup", pipe: SupervisorPipe, device_index: int, log_file: TextIO
+    job: Job, control: "ControlGroup", pipe: SupervisorPipe, device_index: int, log_file: TextIO
 ) -> Failure | None:
     """Train to the end of the run, or until it is stopped. Returns what went wrong, if anything did."""
     from argonne.parallel.devices import release_memory, set_device, use_deterministic_kernels
@@ -61,7 +62,9 @@ def run_worker(
     print(f"memory after imports: {psutil.Process().memory_info().rss}", file=log_file)
     # A folder for each host, since hosts that share a file system race in Triton's cache.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder(job.cache_dir) / "compiled" / gethostname()))
-    plan, logger, checkpointer = job.plan, MetricsLogger(job, pipe, control.rank), None
+    plan = job.plan
+    logger = MetricsLogger(job, pipe, control.rank)
+    checkpointer = None
     try:
         if plan.deterministic:
             use_deterministic_kernels()
@@ -71,7 +74,9 @@ def run_worker(
             feed = Feed(job.data, job.tokenizer, job.recipe, mesh)
             checkpointer = Checkpointer(job, control, pipe)
         trainer = Trainer(job, mesh, feed, checkpointer, logger, pipe)
-        status, job, step = trainer.train(), trainer.module.job, trainer.module.step
+        status = trainer.train()
+        job = trainer.module.job
+        step = trainer.module.step
         del trainer
         release_memory()
         if control.rank == 0:
@@ -79,7 +84,7 @@ def run_worker(
                 checkpointer.export_final(job)
             pipe.send("ended", status=status, step=step)
     except Exception as error:
-        failure = classify(error, oom_message(error), control.rank, logger.step + 1)
+        failure = classify(error, control.rank, logger.step + 1)
         traceback.print_exc(file=log_file)
         if checkpointer:  # a save that is under way would spare the restart some steps
             with contextlib.suppress(Exception):
@@ -103,24 +108,28 @@ def _making_groups(rank: int) -> Iterator[None]:
         ) from error
 
 
-def classify(error: Exception, oom: str | None, rank: int, step: int) -> Failure:
+def classify(error: Exception, rank: int, step: int) -> Failure:
+    def failure(kind: Any, message: str) -> Failure:
+        return Failure(kind, rank, message, time.time(), step)
+
     locked = locked_memory_message(error)
     if locked:
-        message = (
+        return failure(
+            "fatal",
             f"worker {rank} can't lock memory for its network card ({locked}). Raise the limit with `ulimit -l "
             "unlimited` before the command, or in a container with `--ulimit memlock=-1`. srun passes on the limit "
-            "of the shell that submitted the job, unless it has --propagate=NONE."
+            "of the shell that submitted the job, unless it has --propagate=NONE.",
         )
-        return Failure("fatal", rank, message, time.time(), step)
     if isinstance(error, ArgonneError):
-        return Failure("bad input" if isinstance(error, UserError) else "fatal", rank, str(error), time.time(), step)
+        return failure("bad input" if isinstance(error, UserError) else "fatal", str(error))
     if isinstance(error, OSError) and error.filename and (is_disk_full(error) or error.errno in _READ_ONLY):
-        return Failure("fatal", rank, describe_os_error(error), time.time(), step)  # a restart would meet it again
+        return failure("fatal", describe_os_error(error))  # a restart would meet it again
+    oom = oom_message(error)
     if oom:
-        return Failure("memory", rank, oom, time.time(), step)
+        return failure("memory", oom)
     while isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return Failure("crash", rank, describe_error(error), time.time(), step)
+    return failure("crash", describe_error(error))
 
 
 def attach_to_supervisor() -> tuple[WorkerEnv, Any]:
@@ -153,20 +162,20 @@ def assign_gpu(hardware: Hardware, env: WorkerEnv) -> int:
     return hardware.first_gpu + env.rank % hardware.per_node
 
 
-def main() -> None:
-    env, job_fields = attach_to_supervisor()
+def serve(job_class: type, work: Callable[..., Failure | None]) -> None:
+    """A worker process from start to end. `work` takes the arguments of `run_worker`."""
+    env, fields = attach_to_supervisor()
     pipe = open_pipe(env.pipe)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     add_log_listener(lambda text: pipe.send("log", text=text))
 
     from argonne.parallel.control import destroy_groups, init_local
-    from argonne.records import from_dict
-    from argonne.training.job import Job
 
-    job = from_dict(Job, job_fields)
+    job: Any = from_dict(job_class, fields)
     control = init_local(env.rank, env.world_size, env.port, env.listener)
-    if failure := run_worker(job, control, pipe, assign_gpu(job.hardware, env), sys.stderr):
+    failure = work(job, control, pipe, assign_gpu(job.hardware, env), sys.stderr)
+    if failure:
         pipe.send("failure", failure=vars(failure))
     else:
         destroy_groups(control)
@@ -175,4 +184,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Job, run_worker)

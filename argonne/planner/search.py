@@ -67,6 +67,8 @@ def why_no_cuda_graphs(work: Workload, plan: Plan, hardware: Hardware | None = N
         return "the collectives of tp, cp and ep are not captured"
     if work.edit and work.edit.host_sync:
         return work.edit.host_sync
+    if work.own_python:
+        return "a replay would skip the plugin's Python. --cuda-graphs asks for them anyway"
     if _lacks_grouped_kernel(work, plan.precision):
         return "the experts' grouped_mm waits for the device, except in bf16"
     if work.config.n_experts and hardware and not has_grouped_kernel(hardware, plan.precision):

@@ -64,6 +64,7 @@ class Workload:
     tuning: Tuning = field(default_factory=Tuning)
     edit: EditedModel | None = None
     own_optimizer: bool = False  # a plugin's
+    own_python: bool = False  # a plugin's code runs in each step, and the user has not asked for CUDA graphs anyway
 
     @cached_property
     def parts(self) -> list[Part]:

@@ -5,7 +5,6 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 from tyro.conf import arg
@@ -96,7 +95,7 @@ def _hf_names(config: ArgonneConfig) -> list[tuple[str, str]]:
 
 def _unfrozen_by(item: str, names: list[tuple[str, str]]) -> set[str]:
     if item.lower().endswith((".yaml", ".yml")):
-        where, patterns = item, [(pattern, pattern) for pattern in _read_spectrum(Path(item).expanduser())]
+        where, patterns = item, [(pattern, pattern) for pattern in _read_spectrum(item)]
     else:
         where, patterns = "--unfreeze", [(item, _as_expression(item))]
     found: set[str] = set()
@@ -119,13 +118,8 @@ def _as_expression(pattern: str) -> str:
     return rf"(?:^|\.){fnmatch.translate(pattern.strip('.'))[:-2]}(?:\.|$)"  # less the anchor that fnmatch ends with
 
 
-def _read_spectrum(path: Path) -> list[str]:
-    try:
-        content = read_yaml(path)
-    except OSError as error:
-        raise UserError(f"can't read {path}, given to --unfreeze: {error.strerror}.") from error
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+def _read_spectrum(path: str) -> list[str]:
+    content = read_yaml(path, "--unfreeze")
     patterns = content.get("unfrozen_parameters") if isinstance(content, dict) else None
     if not isinstance(patterns, list) or not patterns:
         raise UserError(f"{path} needs `unfrozen_parameters:` followed by a list of regular expressions.")

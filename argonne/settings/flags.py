@@ -1,10 +1,9 @@
 """Settings as one flat mapping of what was given, from the command line, a YAML file or keywords."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import is_dataclass
 from typing import Any, TypeVar, get_type_hints
 
 from argonne.errors import UserError
@@ -18,46 +17,43 @@ Flags = dict[str, Any]
 LENGTHS = ("steps", "epochs", "tokens")
 BATCHES = ("batch_size", "batch_tokens")
 
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_AT_LEAST_ONE = ("steps", "tokens", "batch_size", "block_size", "workers", *DEGREES, "micro_batch_size", "threads")
-_CLUSTER = ("fsdp_group", "network", "gpus_per_node")
 _ANY_BYTES = ("data", "val_data", "config", "on_exit")
-_SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
-_POSITIVE = ("epochs", "batch_tokens", "lr", "embedding_lr", "hang_timeout", "rope_theta", "lora_alpha")
+_SIZES = ("block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
+_LAYOUT = (*DEGREES, "workers", "micro_batch_size", "threads", "fsdp_group", "network", "gpus_per_node")
+_POSITIVE = (*LENGTHS, *BATCHES, *_SIZES, *_LAYOUT, "lr", "embedding_lr", "hang_timeout", "rope_theta", "lora_alpha")
 
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def names(cls: type) -> list[str]:
+def names(cls: Any) -> list[str]:
     """The names of the flags in a dataclass and in its nested groups."""
-    return list(_types(cls))
-
-
-def _types(cls: type) -> dict[str, Any]:
-    types: dict[str, Any] = {}
+    found = []
     for name, hint in get_type_hints(cls).items():
-        types |= _types(hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {name: hint}
-    return types
+        found += names(hint) if is_dataclass(hint) else [name]
+    return found
 
 
 def given(options: Any) -> Flags:
     flags: Flags = {}
     for name, value in vars(options).items():
-        flags |= given(value) if dataclasses.is_dataclass(value) else {} if value is None else {name: value}
+        if is_dataclass(value):
+            flags |= given(value)
+        elif value is not None:
+            flags[name] = value
     return flags
 
 
-def only(cls: type, flags: Mapping[str, Any]) -> Flags:
+def only(cls: type, flags: Flags) -> Flags:
     return {name: flags[name] for name in names(cls) if name in flags}
 
 
-def group(cls: type[T], flags: Mapping[str, Any]) -> T:
+def group(cls: type[T], flags: Flags) -> T:
     """Build `cls` and its nested groups from the flags that they have, checking each value's type."""
     values = {}
     for name, hint in get_type_hints(cls).items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if isinstance(hint, type) and is_dataclass(hint):
             values[name] = group(hint, flags)
         elif name in flags:
             values[name] = flags[name]
@@ -67,67 +63,73 @@ def group(cls: type[T], flags: Mapping[str, Any]) -> T:
 def from_mapping(cls: type, values: Mapping[Any, Any]) -> Flags:
     flags = {str(name).replace("-", "_"): value for name, value in values.items()}
     reject_unknown(flags, names(cls))
-    if isinstance(args := flags.get("plugin_args"), Mapping):
-        flags["plugin_args"] = [f"{key}={value}" for key, value in args.items()]
+    if isinstance(flags.get("plugin_args"), Mapping):
+        flags["plugin_args"] = [f"{key}={value}" for key, value in flags["plugin_args"].items()]
     if isinstance(flags.get("time_limit"), int | float):  # seconds
         flags["time_limit"] = str(flags["time_limit"])
     return given(group(cls, flags))
 
 
 def with_config(cls: type, flags: Flags) -> Flags:
-    """Layer the flags over their `--config` file, and check every number's range."""
-    if path := flags.get("config"):
-        try:
-            values = read_yaml(Path(path).expanduser())
-            if not isinstance(values, dict | None):
-                raise UserError("it must hold `flag: value` lines")
-            flags = layered(from_mapping(cls, _with_switches(cls, values or {})), flags)
-        except OSError as error:
-            raise UserError(f"--config {path} can't be read: {error.strerror}.") from error
-        except (RecursionError, UserError) as error:
-            raise UserError(f"{path}: {error}") from error
-    _check_numbers(flags)
-    _check_text(flags)
+    """Layer the flags over their `--config` file, and check every value's range."""
+    path = flags.get("config")
+    if path:
+        flags = layered(_read_config(cls, path), flags)
+    for name, value in flags.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            _check_text(name, item)
+        if type(value) in (int, float):
+            _check_number(name, value)
     return flags
 
 
-def _with_switches(cls: type, values: dict[str, Any]) -> Flags:
-    """Read YAML's words for true and false where a switch is expected. Elsewhere `no` is text."""
-    switches = {name for name, hint in _types(cls).items() if hint in (bool, bool | None)}
-    return {
-        name: _SWITCHES.get(str(value).lower(), value) if name.replace("-", "_") in switches else value
-        for name, value in values.items()
-    }
+def _read_config(cls: type, path: str) -> Flags:
+    values = read_yaml(path, "--config") or {}
+    try:
+        if not isinstance(values, dict):
+            raise UserError("it must hold `flag: value` lines")
+        flags = from_mapping(cls, values)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    if is_a_run_s_settings(flags) and flags.get("cuda_graphs"):
+        del flags["cuda_graphs"]  # there it is the planner's choice, and not the user's
+    return flags
 
 
-def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Flags:
+def is_a_run_s_settings(settings: Flags) -> bool:
+    """Whether these come from a config.yaml that a run wrote."""
+    return {"zero_init", "rope_theta", "shard_above"} <= settings.keys()
+
+
+def layered(lower: Flags, upper: Flags) -> Flags:
     """Merge two sets of flags. `upper` wins, and drops the values in `lower` that depended on one it replaces."""
-
-    def changes(name: str) -> bool:
-        return name in upper and upper[name] != lower.get(name)
-
-    outdated = {
-        *(LENGTHS if any(name in upper for name in LENGTHS) else ()),
-        *(BATCHES if any(name in upper for name in BATCHES) else ()),
-        *(["n_kv_head"] if "n_head" in upper else ()),
-        *(["mlp_width"] if changes("n_embd") else ()),
-        *(["mix"] if changes("data") and len(upper["data"]) != len(lower.get("data", ())) else ()),
-    }
-    if changes("n_experts") and bool(upper["n_experts"]) != bool(lower.get("n_experts")):
+    changed = {name for name, value in upper.items() if value != lower.get(name)}
+    outdated: set[str] = set()
+    for alternatives in (LENGTHS, BATCHES):
+        if upper.keys() & alternatives:
+            outdated.update(alternatives)
+    if "n_head" in upper:
+        outdated.add("n_kv_head")
+    if "n_embd" in changed:
+        outdated.add("mlp_width")
+    if "data" in changed and len(upper["data"]) != len(lower.get("data", ())):
+        outdated.add("mix")
+    if "n_experts" in changed and bool(upper["n_experts"]) != bool(lower.get("n_experts")):
         outdated |= {"mlp_width", "experts_per_token"}
     if upper.get("tie_embeddings"):  # an export with the norm folded in could not stay tied
         outdated.add("embedding_norm")
-    if "arch" in lower and changes("arch") and "classic" in (lower["arch"], upper["arch"]):
+    if "arch" in lower and "arch" in changed and "classic" in (lower["arch"], upper["arch"]):
         outdated |= {"n_experts", "experts_per_token", "embedding_norm", "window", "full_attention_every"}
         outdated |= {"n_kv_head", "mlp_width", "qk_norm", "zero_init", "rope_theta", "tie_embeddings"}
-    return {name: value for name, value in lower.items() if name not in outdated} | dict(upper)
+    return {name: value for name, value in lower.items() if name not in outdated} | upper
 
 
-def batch_size_of(flags: Mapping[str, Any]) -> int:
+def batch_size_of(flags: Flags) -> int:
     """The sequences in a step, from whichever of `--batch-size` and `--batch-tokens` is there."""
     if "batch_tokens" not in flags:
         return flags["batch_size"]
-    tokens, block_size = flags["batch_tokens"], flags["block_size"]
+    tokens = flags["batch_tokens"]
+    block_size = flags["block_size"]
     if "batch_size" in flags:
         raise UserError("--batch-size and --batch-tokens both set the batch. Give one of them.")
     if tokens < block_size:
@@ -137,25 +139,29 @@ def batch_size_of(flags: Mapping[str, Any]) -> int:
     return round(tokens / block_size)
 
 
-def _check_text(flags: Flags) -> None:
+def length_in_tokens(flags: Flags, epoch: int) -> float:
+    """The shorter of `--tokens` and `--epochs` of this many tokens. 0 if neither is given."""
+    return min(filter(None, (flags.get("tokens"), flags.get("epochs", 0) * epoch)), default=0)
+
+
+def _check_text(name: str, value: Any) -> None:
     """Python passes on a command line's invalid bytes as surrogates, which tokenizers and safetensors refuse."""
-    for name, value in flags.items():
-        for text in (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, str)):
-            if name not in _ANY_BYTES and re.search(r"[\ud800-\udfff]", text):
-                raise UserError(f"{flag_name(name)} is {text!a}, but must be valid UTF-8.")
+    if isinstance(value, str) and name not in _ANY_BYTES and re.search(r"[\ud800-\udfff]", value):
+        raise UserError(f"{flag_name(name)} is {value!a}, but must be valid UTF-8.")
 
 
-def _check_numbers(flags: Flags) -> None:
-    for name, value in flags.items():
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            continue
-        if name in ("decay_share", "min_lr_share"):
-            fits, rule = 0 <= value <= 1, "between 0 and 1"
-        elif name in ("beta1", "beta2", "lora_dropout"):
-            fits, rule = 0 <= value < 1, "at least 0 and below 1"
-        elif name in (*_AT_LEAST_ONE, *_CLUSTER, *_SIZES, *_POSITIVE):
-            fits, rule = value > 0, "above 0"
-        else:
-            fits, rule = value >= 0, "at least 0"
-        if not fits or not math.isfinite(value):
-            raise UserError(f"{flag_name(name)} is {value}, but must be {rule}.")
+def _check_number(name: str, value: float) -> None:
+    if name in ("decay_share", "min_lr_share"):
+        fits = 0 <= value <= 1
+        rule = "between 0 and 1"
+    elif name in ("beta1", "beta2", "lora_dropout"):
+        fits = 0 <= value < 1
+        rule = "at least 0 and below 1"
+    elif name in _POSITIVE:
+        fits = value > 0
+        rule = "above 0"
+    else:
+        fits = value >= 0
+        rule = "at least 0"
+    if not fits or not math.isfinite(value):
+        raise UserError(f"{flag_name(name)} is {value}, but must be {rule}.")

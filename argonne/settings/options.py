@@ -13,6 +13,7 @@ from argonne.data.options import DataOptions
 from argonne.model.config import Arch
 from argonne.records import Given
 from argonne.settings.finetune import TuningOptions
+from argonne.settings.flags import Flags, only
 from argonne.training.recipe import LrSchedule, OptimizerName
 
 PresetName = Literal["auto", "toy", "10m", "40m", "125m", "350m", "1b", "3b", "7b", "moe-1b", "moe-7b", "argonne-1"]
@@ -251,3 +252,10 @@ class FinetuneOptions(SharedOptions):
     method: TuningOptions
     model: Annotated[Given[str], arg(metavar="MODEL")] = None
     """A checkpoint, a run, a Hugging Face folder or a Hub id."""
+
+
+def sources_of(flags: Flags) -> Flags:
+    """The flags that name a run's starting point and its data, which config.yaml stores as they were given."""
+    names = "preset", "init_from", "model", "revision", "branch_from", "yarn"
+    starts = {name: flags[name] for name in names if name in flags}
+    return starts | only(DataOptions, flags) | only(ChatOptions, flags) | only(TuningOptions, flags)

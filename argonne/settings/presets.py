@@ -5,7 +5,9 @@ A preset is a shape and a length. Its batch, lr and warm-up follow from the rule
 
 import math
 
-from argonne.settings.flags import Flags, layered
+from argonne.model.config import ArgonneConfig
+from argonne.settings.flags import Flags, layered, only
+from argonne.settings.options import ModelOptions
 
 DEFAULTS: Flags = {
     "optimizer": "adamw",
@@ -75,16 +77,18 @@ def preset(name: str) -> Flags:
     }
 
 
-def nearest(n_embd: int) -> str:
-    return min(LADDER, key=lambda name: abs(preset(name)["n_embd"] - n_embd))
+def config_of(flags: Flags, vocab_size: int) -> ArgonneConfig:
+    return ArgonneConfig(**only(ModelOptions, flags), vocab_size=vocab_size)
 
 
 def with_fitting_heads(values: Flags, flags: Flags) -> Flags:
     """A preset's `values`, with more heads if a given width would make them wider than 128, or key heads need them."""
-    width, heads = (values | flags)["n_embd"], values["n_head"]
+    width = (values | flags)["n_embd"]
+    heads = values["n_head"]
     if width > 128 * heads and width % 128 == 0:
         heads = width // 128
-    if width % (2 * (multiple := math.lcm(heads, flags.get("n_kv_head") or 1))) == 0:
+    multiple = math.lcm(heads, flags.get("n_kv_head", 1))
+    if width % (2 * multiple) == 0:
         heads = multiple
     if heads == values["n_head"]:
         return values
@@ -104,10 +108,17 @@ def under_preset(flags: Flags) -> Flags:
 
 def continuing(n_embd: int, block_size: int) -> Flags:
     """The defaults for `--init-from`: one epoch, at an lr low enough to keep what the model has learned."""
-    return {"block_size": min(block_size, 2048), "epochs": 1, "lr": min(1e-3, 0.2 / n_embd)}
+    return {"block_size": min(block_size, 2048), "epochs": 1, "lr": min(1e-3, 0.2 / n_embd), "longest_warmup": 100}
 
 
 def finetuning(n_embd: int, block_size: int, adapters: bool) -> Flags:
     """The defaults for `finetune`. Narrower models take a higher lr."""
     lr = (2e-4 if adapters else 2e-5) * max(1.0, 1024 / n_embd)
-    return {"block_size": min(block_size, 1024), "batch_size": 8, "epochs": 3, "lr": lr, "weight_decay": 0.0}
+    return {
+        "block_size": min(block_size, 1024),
+        "batch_size": 8,
+        "epochs": 3,
+        "lr": lr,
+        "weight_decay": 0.0,
+        "longest_warmup": 100,
+    }

@@ -13,38 +13,43 @@ MAX_VALUES = 200_000  # with aliases expanded, which can multiply a few lines in
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: str, flag: str) -> Any:
     """Dicts, lists, text and None. A key given twice is an error, also if one has dashes for underscores."""
     counter = count()
 
     def build(node: yaml.Node) -> Any:
-        where, tag = f"line {node.start_mark.line + 1}", node.tag.removeprefix(_STANDARD_TAG)
+        tag = node.tag.removeprefix(_STANDARD_TAG)
         if next(counter) > MAX_VALUES:
-            raise UserError(f"it holds over {MAX_VALUES:,} values, once its aliases are expanded")
+            raise UserError(f"{path}: it holds over {MAX_VALUES:,} values, once its aliases are expanded")
         if not tag.isalpha():
-            raise UserError(f"{where}: the tag {tag} is not allowed")
+            raise UserError(f"{path}: line {node.start_mark.line + 1}: the tag {tag} is not allowed")
         if isinstance(node, yaml.SequenceNode):
             return [build(item) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
             return None if tag == "null" else node.value
-        values: dict[str, Any] = {}
+        values = {}
         lines: dict[str, int] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
-            if not isinstance(name := build(key), str):
-                raise UserError(f"line {line}: a key must be a name")
-            if (same := name.replace("-", "_")) in lines:
-                raise UserError(f"{name} is given twice, on lines {lines[same]} and {line}. Remove one.")
-            values[name], lines[same] = build(value), line
+            name = build(key)
+            if not isinstance(name, str):
+                raise UserError(f"{path}: line {line}: a key must be a name")
+            same = name.replace("-", "_")
+            if same in lines:
+                raise UserError(f"{path}: {name} is given twice, on lines {lines[same]} and {line}. Remove one.")
+            lines[same] = line
+            values[name] = build(value)
         return values
 
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        return build(root) if root else None
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+        return root and build(root)
+    except OSError as error:
+        raise UserError(f"{flag} {path} can't be read: {error.strerror}.") from error
     except RecursionError:
-        raise UserError("it is nested too deeply, or an alias holds itself") from None
+        raise UserError(f"{path}: it is nested too deeply, or an alias holds itself") from None
     except yaml.MarkedYAMLError as error:
         line = (error.context_mark or error.problem_mark).line + 1  # type: ignore[union-attr]
-        raise UserError(f"it is not valid YAML at line {line} ({error.problem})") from error
+        raise UserError(f"{path}: it is not valid YAML at line {line} ({error.problem})") from error
     except yaml.YAMLError as error:
-        raise UserError(f"it is not valid YAML ({first_line(error)}). Save it as UTF-8.") from error
+        raise UserError(f"{path}: it is not valid YAML ({first_line(error)}). Save it as UTF-8.") from error

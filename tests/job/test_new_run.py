@@ -8,8 +8,8 @@ import yaml
 from argonne.interop.families import hf_family
 from argonne.job.auto import auto_preset
 from argonne.job.migrations import as_begun
-from argonne.job.new_run import from_scratch, make_recipe
 from argonne.job.resolve import Command, resolve
+from argonne.job.run import Run, from_scratch
 from argonne.model.config import ArgonneConfig
 from argonne.planner.hardware import Hardware, parse_hardware
 from argonne.settings.flags import group, layered, only, with_config
@@ -32,7 +32,7 @@ def tokens_a_step(recipe):
 def auto(tokens, hardware, vocab_size=32768, **flags):
     flags = layered(auto_preset(flags, tokens, vocab_size, hardware), flags)
     config = ArgonneConfig(**only(ArgonneConfig, flags), vocab_size=vocab_size)
-    return config, make_recipe(flags, None, config, 0)
+    return config, Run(flags, config).recipe
 
 
 @pytest.mark.parametrize("name", LADDER[1:])

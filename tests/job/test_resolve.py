@@ -10,7 +10,7 @@ import yaml
 from argonne import train as train_command
 from argonne.checkpoint.load import read_checkpoint
 from argonne.errors import UserError
-from argonne.job.resolve import deadline, parse_duration
+from argonne.job.time_limit import deadline, parse_duration
 from tests.runs import TINY, as_arguments, column, command, rows, train, warnings_in
 
 

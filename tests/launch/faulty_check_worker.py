@@ -1,10 +1,10 @@
 """A worker of `check` on a faulty node: its replicas never sum their gradients, and its second rank dies under FSDP."""
 
 import os
+import runpy
 
 import torch.distributed as dist
 
-from argonne.check import worker as check_worker
 from argonne.parallel import gradients, parallelize
 
 
@@ -16,4 +16,4 @@ def apply_fsdp(module, plan, mesh, placements):
 if __name__ == "__main__":
     gradients.Gradients._reduce_down_to = lambda self, layer: None
     parallelize.apply_fsdp = apply_fsdp
-    check_worker.main()
+    runpy.run_module("argonne.check.worker", run_name="__main__")

@@ -114,7 +114,7 @@ def test_bad_spectrum_files(tmp_path, content, message):
         ({"quantize": "nf4", "lora_rank": 0}, "Add --lora-rank or --unfreeze"),
         ({"unfreeze": ("lm_head", "lm_haed")}, "'lm_haed' matches no parameter. The closest are: lm_head.weight"),
         ({"unfreeze": ("",)}, "matches no parameter"),
-        ({"unfreeze": ("missing.yaml",)}, "can't read missing.yaml"),
+        ({"unfreeze": ("missing.yaml",)}, "--unfreeze missing.yaml can't be read"),
         ({"unfreeze": ("layers.3.mlp",), "lora_rank": 2}, "layers.3.mlp.down_proj is both unfrozen and a LoRA target"),
         ({"unfreeze": ("ln_f.bias",), "lora_rank": 2, "config": GPT2}, "leaves out transformer.ln_f.weight"),
     ],

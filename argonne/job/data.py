@@ -1,0 +1,101 @@
+"""A run's data: preparing it, holding a resumed run to its own, and telling a new one what is amiss."""
+
+import shlex
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from argonne.console import log, plural, warn
+from argonne.data.chat.conversations import Conversations, prepare_conversations
+from argonne.data.chat.options import ChatOptions
+from argonne.data.corpus import Corpus, prepare_corpus
+from argonne.data.options import DataOptions
+from argonne.data.readers.tasks import Task
+from argonne.data.store.overlap import overlapping
+from argonne.data.store.tokens import MemmapDataset, is_token_store
+from argonne.data.tokenizer import Tokenizer
+from argonne.files import cache_folder
+from argonne.hub import is_dataset
+from argonne.job.migrations import data_version
+from argonne.job.stored import StoredRun
+from argonne.settings.flags import Flags, flag_name, group, only
+from argonne.training.job import Progress
+
+Data = Corpus | Conversations
+
+MANY_EPOCHS = 40
+
+
+def prepare_data(flags: Flags, tokenizer: Any = None, finetune: bool = False, known: Any = None) -> tuple[Any, Any]:
+    """Returns the data and its tokenizer. `tokenizer` is a trained model's, and `known` is a checkpoint's data."""
+    options = group(DataOptions, flags)
+    version = data_version(flags)
+    if tokenizer:
+        options = replace(options, tokenizer=None, vocab_size=None)
+    if finetune or isinstance(known, Conversations):
+        return prepare_conversations(options, group(ChatOptions, flags), tokenizer, flags["block_size"], known, version)
+    if flags.get("dry_run") and "data" not in flags:
+        return None, tokenizer
+    return prepare_corpus(options, tokenizer, known, version)
+
+
+def resumed_data(flags: Flags, tokenizer: Tokenizer, stored: StoredRun) -> tuple[Data, Progress]:
+    """Refuse other data than the run had."""
+    old = stored.state.data
+    settings = stored.settings
+    data, _ = prepare_data(flags, tokenizer, known=old)
+    if data.fingerprint != old.fingerprint:
+        causes = [
+            f"{flag_name(name)} was {_as_typed(settings.get(name, 'not given'))}, and is {_as_typed(value)} now"
+            for name, value in (only(DataOptions, flags) | only(ChatOptions, flags)).items()
+            if _as_typed(value) != _as_typed(settings.get(name)) and name not in ("data", "cache_dir")
+        ]
+        remedy = "leave the setting as it was" if causes else _way_to_the_old_text(old)
+        causes = causes or ["the content of the files differs"]
+        if old.train_tokens != data.train_tokens:
+            causes.append(f"{old.train_tokens} tokens then, and {data.train_tokens} now")
+        stored.refuse(f"other data ({'; '.join(causes)})", remedy)
+    for name in {"data", "val_data"} & set(settings):  # a Hub dataset that wasn't found gets here too, by its store
+        if any(is_dataset(item) and item not in settings[name] for item in flags[name]):
+            flags[name] = settings[name]
+    return data, stored.state.progress
+
+
+def _as_typed(value: Any) -> str:
+    """A setting's value as on a command line."""
+    if isinstance(value, tuple | list):
+        return " ".join(map(_as_typed, value))
+    return str(value).removesuffix(".0")
+
+
+def _way_to_the_old_text(data: Data) -> str:
+    """The run's token stores, while they exist, still hold the text as it was."""
+    words = []
+    for flag, sources in (("--data", data.sources), ("--val-data", data.val_sources)):
+        if sources:
+            words.append(flag)
+        for source in sources:
+            if not isinstance(source, MemmapDataset) or not is_token_store(source.folder):
+                return "give it the files as they were"
+            words.append(source.folder)
+    return f"give it the files as they were, or their tokenized copy: {shlex.join(words)}"
+
+
+def warn_of_repeats(data: Data, epochs: float) -> None:
+    for source, share in zip(data.sources, data.shares, strict=True):
+        passes = epochs * data.train_tokens * share / source.train_tokens
+        if passes > MANY_EPOCHS:
+            warn(
+                f"this run passes over {source.name} {passes:,.0f} times, and the model will learn it by heart. "
+                "Check that --data is all the text that you meant, or train for fewer steps."
+            )
+
+
+def count_leaks(data: Corpus, tokenizer: Tokenizer, tasks: tuple[Task, ...], cache_dir: str | None) -> None:
+    """Say how many of each benchmark's examples the run trains on."""
+    texts = [np.array(tokenizer.encode(example.text), np.uint32) for task in tasks for example in task.examples]
+    found = iter(overlapping(texts, data.sources, tokenizer, cache_folder(cache_dir)))
+    for task in tasks:
+        leaked = sum(bool(next(found).any()) for _ in task.examples)
+        log(f"{task.name}: {leaked:,} of {plural(len(task.examples), 'example')} overlap {data.describe_scan()}")
