@@ -230,20 +230,18 @@ def refuse_edited(checkpoint: Checkpoint) -> None:
 def locate(source: str | Path, check: bool = True) -> Checkpoint | Path:
     """Our checkpoint at `source`, or else the path to import from. A run's folder means its newest intact one."""
     path = Path(source).expanduser()
-    checkpoints = list_checkpoints(path)
-    if checkpoints:
-        try:
-            return newest_checkpoint(path, resuming=False) or path
-        except NotArgonneCheckpoint:
-            return checkpoints[max(checkpoints)]
+    checkpoints = list(list_checkpoints(path).values())
     is_hf_folder = (path / "config.json").exists() or is_adapter(path)
-    sharded = (path / MANIFEST).exists() and (is_checkpoint(path) or not is_hf_folder)
-    if sharded or (path.is_file() and (path.suffix == ".pth" or zipfile.is_zipfile(path))):
-        try:
+    is_sharded = (path / MANIFEST).exists() and (is_checkpoint(path) or not is_hf_folder)
+    is_torch_file = path.is_file() and (path.suffix == ".pth" or zipfile.is_zipfile(path))
+    try:
+        if checkpoints:
+            return newest_checkpoint(path, resuming=False) or path
+        if is_sharded or is_torch_file:
             checkpoint = read_checkpoint(path)
-        except NotArgonneCheckpoint:
-            return path
-        return verify(checkpoint, weights_only=True) if check else checkpoint
+            return verify(checkpoint, weights_only=True) if check else checkpoint
+    except NotArgonneCheckpoint:
+        return checkpoints[0] if checkpoints else path
     return path / "final" if (path / "final" / "config.json").exists() else path
 
 

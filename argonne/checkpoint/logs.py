@@ -10,6 +10,11 @@ TIMELINE_FORMAT = 1
 LogEntry = dict[str, Any]
 
 
+def as_json(value: Any) -> Any:
+    """Plain data for strict JSON. NaN and infinity become None, and what JSON has no type for becomes text."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
 def scan_log(path: Path) -> tuple[list[LogEntry], list[int]]:
     """A log's entries, and the numbers of its damaged lines. A half-written last line is neither."""
     entries = []

@@ -4,8 +4,8 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from statistics import median
-from typing import Any
 
+from argonne.checkpoint.logs import as_json
 from argonne.console import format_bytes, format_count, format_duration
 from argonne.reporting.axes import Show, format_logged, format_number
 from argonne.reporting.runs import Run, names_under
@@ -93,24 +93,25 @@ def ranking_json(runs: Sequence[Run]) -> str:
     differing, _ = compare_settings(runs)
     entries = []
     for run, rank in ranked(runs).items():
-        entry: dict[str, Any] = {
+        tasks = {
+            name: {key: _result(run, f"tasks/{name}/{key}") for key in ("acc", "acc_norm", "examples")}
+            for name in names_under("tasks", [run])
+        }
+        entry = {
             "rank": rank,
             "name": run.name,
             "folder": run.folder,
             "status": run.status,
             "step": run.step,
-            **_as_json(run, _SUMMARY),
-            "tasks": {
-                name: _as_json(run, ["acc", "acc_norm", "examples"], f"tasks/{name}/")
-                for name in names_under("tasks", [run])
-            },
+            **{key: _result(run, key) for key in _SUMMARY},
+            "tasks": tasks,
             "differences": {key: run.settings.get(key) for key in differing},
             "settings": run.settings,
         }
         if not run.causal:
             entry["causal"] = False
         entries.append(entry)
-    return json.dumps(entries, default=str)  # for the folder, and for YAML's dates
+    return json.dumps(as_json(entries))
 
 
 def _result(run: Run, key: str) -> float:
@@ -125,11 +126,6 @@ def _result(run: Run, key: str) -> float:
 
 def _cell(run: Run, keys: list[str], show: Show) -> str:
     return " / ".join(format_logged(_result(run, key), show) for key in keys if run.curves[key]) or NOT_SET
-
-
-def _as_json(run: Run, keys: Iterable[str], prefix: str = "") -> dict[str, float | None]:
-    results = {key: _result(run, prefix + key) for key in keys}
-    return {key: value if math.isfinite(value) else None for key, value in results.items()}
 
 
 def _setting(run: Run, key: str) -> str:

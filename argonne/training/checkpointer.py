@@ -121,12 +121,11 @@ class Checkpointer:
             write_adapter(
                 out / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, base, origin.fingerprint
             )
-        model = model_of(checkpoint, check=False)
         if checkpoint.header.edited:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
         else:
             try:
-                write_folder(model, out / "final", facts=card_facts(checkpoint))
+                write_folder(model_of(checkpoint, check=False), out / "final", facts=card_facts(checkpoint))
             except NoEquivalent as error:
                 warn(f"final/ is not written: {error}")
         prune_checkpoints(job)

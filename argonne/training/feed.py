@@ -20,7 +20,8 @@ class Feed:
         self._recipe = recipe
         self._mesh = mesh
         self._scatters = data.streaming and mesh.control.size > 1
-        self._control = mesh.control.for_another_thread() if self._scatters else mesh.control
+        if self._scatters:
+            self._control = mesh.control.for_another_thread()
 
     def start(self, cursor: Cursor | None) -> Prefetcher[StepBatch]:
         """Every rank must take as many batches, and then close the result before it exits."""

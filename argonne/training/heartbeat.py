@@ -76,4 +76,6 @@ class Watchdog:
 
     @property
     def timeout(self) -> float:
-        return max(self.PATIENT, self.step_timeout) if self._patient else self.step_timeout
+        if self._patient:
+            return max(self.PATIENT, self.step_timeout)
+        return self.step_timeout

@@ -61,7 +61,9 @@ class Recipe:
 
     def weight_decay_at(self, lr_scale: float) -> float:
         """The rule's multiple of the lr adds no decay, which would soon erase the rows of rare tokens."""
-        return self.weight_decay if self.embedding_lr else self.weight_decay / lr_scale
+        if self.embedding_lr:
+            return self.weight_decay
+        return self.weight_decay / lr_scale
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The decay reaches its floor just after the last one, so that no step is wasted."""
@@ -104,7 +106,9 @@ def lr_for(optimizer: OptimizerName, config: ArgonneConfig, batch_tokens: int, s
 def embedding_lr_multiple_for(optimizer: OptimizerName, n_embd: int) -> float:
     """For a normed embedding. A looked-up row has no fan-in, so its lr need not fall with the width."""
     multiple = min(max(n_embd / 64, 1), 8)
-    return multiple if optimizer == "muon" else multiple * 8 / 3
+    if optimizer == "adamw":
+        return multiple * 8 / 3
+    return multiple
 
 
 def longest_warmup_for(n_embd: int) -> int:

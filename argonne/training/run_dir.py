@@ -17,6 +17,7 @@ from typing import IO
 import yaml
 
 from argonne.checkpoint.format import LogEntry, list_checkpoints, prune, read_log, set_aside
+from argonne.checkpoint.logs import as_json
 from argonne.console import log, warn
 from argonne.errors import RunFailed, UserError
 from argonne.files import is_disk_full, unused_name, write_json, write_text
@@ -79,7 +80,7 @@ def require_in_place(out: Path, identity: os.stat_result) -> None:
 
 def append_log(out: Path, name: str, entry: LogEntry) -> LogEntry:
     """Append to `NAME.jsonl`. Returns the entry as it was written."""
-    entry = json.loads(json.dumps(entry), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+    entry = as_json(entry)
     path = out / f"{name}.jsonl"
     try:
         with path.open("a", encoding="utf-8") as file:
