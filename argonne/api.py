@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from argonne.batch import IGNORE
-from argonne.checkpoint.format import read_log
 from argonne.checkpoint.load import open_model
+from argonne.checkpoint.logs import read_log
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.inference.generate import generate

@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from argonne.checkpoint.format import MANIFEST
+from argonne.checkpoint.logs import LogEntry, read_log
 from argonne.files import TEMPORARY
 from argonne.planner.hardware import child_environment
-from argonne.training.run_dir import LogEntry, read_log
 from tools.bench.ours import as_flags
 
 PATIENCE = 180  # seconds, for anything to happen on a busy machine

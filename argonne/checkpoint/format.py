@@ -1,12 +1,11 @@
-"""What a run stores: its checkpoints' names and headers, and its logs. This does not import torch."""
+"""Checkpoints' names and headers, and pruning them. This does not import torch."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from argonne.checkpoint.logs import LogEntry, scan_log
 from argonne.checkpoint.migrations import upgrade_header
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -78,17 +77,6 @@ def list_checkpoints(out: Path) -> dict[int, Path]:
     """The folder's checkpoints by step, newest first."""
     matches = (re.fullmatch(CHECKPOINT, path.name) for path in out.glob("checkpoint_step_*"))
     return dict(sorted(((int(match[1]), out / match[0]) for match in matches if match), reverse=True))
-
-
-def read_log(out: Path, name: str) -> list[LogEntry]:
-    """The intact entries of `metrics`, `samples`, `events` or `parent`."""
-    entries, _ = scan_log(out / f"{name}.jsonl")
-    return entries
-
-
-def latest(entries: Iterable[LogEntry]) -> LogEntry:
-    """The last value of each key."""
-    return {key: value for entry in entries for key, value in entry.items()}
 
 
 def prune(out: Path, keep: int, spared: Container[int]) -> None:

@@ -18,15 +18,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from argonne.checkpoint.format import (
-    MANIFEST,
-    Header,
-    Origin,
-    latest,
-    list_checkpoints,
-    read_log,
-    set_aside,
-)
+from argonne.checkpoint.format import MANIFEST, Header, Origin, list_checkpoints, set_aside
+from argonne.checkpoint.logs import latest, read_log
 from argonne.checkpoint.parts import join_parts
 from argonne.console import log_if_large, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES

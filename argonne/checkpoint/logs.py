@@ -1,6 +1,7 @@
 """Reading a run's logs, which may still be growing. This imports neither torch nor numpy."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,17 @@ LogEntry = dict[str, Any]
 def as_json(value: Any) -> Any:
     """Plain data for strict JSON. NaN and infinity become None, and what JSON has no type for becomes text."""
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
+def read_log(out: Path, name: str) -> list[LogEntry]:
+    """The intact entries of `metrics`, `samples`, `events` or `parent`."""
+    entries, _ = scan_log(out / f"{name}.jsonl")
+    return entries
+
+
+def latest(entries: Iterable[LogEntry]) -> LogEntry:
+    """The last value of each key."""
+    return {key: value for entry in entries for key, value in entry.items()}
 
 
 def scan_log(path: Path) -> tuple[list[LogEntry], list[int]]:

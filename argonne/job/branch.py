@@ -8,7 +8,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from argonne.checkpoint.format import read_log
+from argonne.checkpoint.logs import read_log
 from argonne.console import log
 from argonne.data.loader import Cursor, Dataset, val_caps
 from argonne.data.options import DEFAULT_EVAL_TOKENS

@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from argonne.checkpoint.format import latest, list_checkpoints, read_log
+from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.logs import latest, read_log
 from argonne.console import log, warn
 from argonne.errors import ArgonneError, UserError
 from argonne.ownership import is_run

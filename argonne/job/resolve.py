@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from argonne.checkpoint.format import list_checkpoints, read_log
+from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.logs import read_log
 from argonne.checkpoint.migrations import seal_released_settings
 from argonne.console import format_bytes, format_duration, log, plural, printable
 from argonne.data.chat.conversations import Conversations

@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 import torch
 
-from argonne.checkpoint.format import latest, read_log
 from argonne.checkpoint.load import checksums, verifying_with
+from argonne.checkpoint.logs import latest, read_log
 from argonne.console import log, warn
 from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.job.resolve import Command, Outcome, resolve

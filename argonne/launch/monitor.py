@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any, Literal
 
-from argonne.checkpoint.format import LogEntry, latest, list_checkpoints, read_log
+from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.logs import LogEntry, latest, read_log
 from argonne.console import format_count, format_duration, in_notebook, is_interactive, log, plural, printable, warn
 from argonne.inference.scores import NOT_CAUSAL
 from argonne.inference.tasks import describe_task

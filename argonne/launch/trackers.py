@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from argonne.checkpoint.format import LogEntry, read_log
+from argonne.checkpoint.logs import LogEntry, read_log
 from argonne.console import log, printable, warn
 
 _SECTIONS = {

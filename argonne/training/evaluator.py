@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from argonne.batch import Batch
-from argonne.checkpoint.format import LogEntry
+from argonne.checkpoint.logs import LogEntry
 from argonne.console import format_count, throttled
 from argonne.data.chat.template import encode_chat_prompt
 from argonne.inference.generate import generate

@@ -6,8 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from argonne.checkpoint.format import latest
-from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry
+from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest
 from argonne.errors import UserError
 from argonne.files import write_text
 from argonne.planner.simulator import Span

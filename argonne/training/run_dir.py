@@ -16,8 +16,8 @@ from typing import IO
 
 import yaml
 
-from argonne.checkpoint.format import LogEntry, list_checkpoints, prune, read_log, set_aside
-from argonne.checkpoint.logs import as_json
+from argonne.checkpoint.format import list_checkpoints, prune, set_aside
+from argonne.checkpoint.logs import LogEntry, as_json, read_log
 from argonne.console import log, warn
 from argonne.errors import RunFailed, UserError
 from argonne.files import is_disk_full, unused_name, write_json, write_text

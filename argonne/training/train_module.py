@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from argonne.batch import ReplicaBatch
-from argonne.checkpoint.format import LogEntry
 from argonne.checkpoint.load import Checkpoint, open_origin, read_checkpoint
+from argonne.checkpoint.logs import LogEntry
 from argonne.data.loader import Cursor
 from argonne.errors import RunFailed
 from argonne.interop.saved_model import LazyWeights, grow_vocabulary

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from argonne.checkpoint.load import newest_checkpoint, read_checkpoint
+from argonne.checkpoint.logs import read_log
 from argonne.errors import UserError
-from argonne.training.run_dir import read_log
 from tests.recovery.commands import copy_of, saved_steps, train
 from tools.bench.ours import as_flags
 

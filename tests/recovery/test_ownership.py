@@ -12,8 +12,9 @@ import torch
 import yaml
 
 from argonne import cli, export, report
-from argonne.checkpoint.format import list_checkpoints, read_log
+from argonne.checkpoint.format import list_checkpoints
 from argonne.checkpoint.load import open_model, read_checkpoint
+from argonne.checkpoint.logs import read_log
 from argonne.errors import RunFailed, UserError
 from argonne.interop.saved_model import fold_embedding_norm
 from argonne.launch.monitor import Monitor

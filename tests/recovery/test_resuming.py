@@ -4,12 +4,12 @@ import shutil
 import pytest
 
 from argonne.checkpoint.load import read_checkpoint
+from argonne.checkpoint.logs import read_log
 from argonne.data.tokenizer.files import save_tokenizer
 from argonne.data.tokenizer.train import train_tokenizer
 from argonne.errors import UserError
 from argonne.records import from_dict
 from argonne.training.job import TrainState
-from argonne.training.run_dir import read_log
 from tests.recovery.commands import STEADY, STEPS, copy_of, saved_steps, snapshot, train
 from tools.driver import made_up_text
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
+from argonne.checkpoint.logs import read_log
 from argonne.errors import UserError
-from argonne.training.run_dir import read_log
 from tests.recovery.commands import copy_of, saved_steps, train
 from tools.bench.ours import as_flags
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from argonne.checkpoint.format import read_log
+from argonne.checkpoint.logs import read_log
 from tools.bench.measure import BenchError, Finished, run_command
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from argonne.checkpoint.format import read_log
+from argonne.checkpoint.logs import read_log
 from argonne.training.run_dir import RunState
 from tools.bench import ours
 from tools.bench.machine import MatmulPeak, measure_matmul

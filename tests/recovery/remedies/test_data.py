@@ -12,7 +12,8 @@ import pytest
 import tokenizers
 from datasets import Dataset, DatasetDict
 
-from argonne.checkpoint.format import list_checkpoints, read_log
+from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.logs import read_log
 from argonne.errors import ArgonneError
 from tests.interop import tokenizer_kinds
 from tests.recovery.commands import pretrain
