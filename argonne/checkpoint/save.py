@@ -54,7 +54,7 @@ class AsyncSaver:
         began = time.monotonic()
         copied = False
         with suppress(RuntimeError, MemoryError):
-            weights, optimizer = _on_host(weights), _on_host(optimizer)
+            weights, optimizer = _on_host(weights), _on_host(optimizer)  # both or neither
             copied = True
 
         def write() -> None:

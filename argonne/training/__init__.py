@@ -1,1 +1,1 @@
-"""What a worker runs: the trainer, its optimizer, its checkpoints and metrics, and recovery from OOM."""
+"""What a worker runs. Start at `trainer.py`, which has the loop, and `train_module.py`, which has one step."""

@@ -93,16 +93,12 @@ class Job:
 
     @property
     def work(self) -> Workload:
-        return workload(self.config, self.recipe, self.tuning, self.edit)
+        recipe = self.recipe
+        return Workload(self.config, recipe.block_size, recipe.batch_size, recipe.optimizer, self.tuning, self.edit)
 
     def with_plan(self, plan: Plan) -> "Job":
-        return replace(
-            self, plan=plan, settings=self.settings | {"compile": plan.compile, "cuda_graphs": plan.cuda_graphs}
-        )
-
-
-def workload(config: ArgonneConfig, recipe: Recipe, tuning: Tuning, edit: EditedModel | None) -> Workload:
-    return Workload(config, recipe.block_size, recipe.batch_size, recipe.optimizer, tuning, edit)
+        settings = self.settings | {"compile": plan.compile, "cuda_graphs": plan.cuda_graphs}
+        return replace(self, plan=plan, settings=settings)
 
 
 def checkpoint_size(work: Workload) -> int:
