@@ -1,28 +1,25 @@
 """Finding what passes between stages, by a trial pass in which the ranks exchange shapes and no tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from argonne.errors import UserError
 from argonne.model.gpt import LayerInputs
-from argonne.parallel.mesh import Mesh
-from argonne.parallel.stage import Shapes, Stage
-
-
-class _Trial(NamedTuple):
-    shapes: Shapes  # of the stage's hidden states, and of the embedding's output
-    reads_embeddings: bool
+from argonne.parallel.control import ControlGroup
+from argonne.parallel.stage import Shapes, Stage, Stages
 
 
 class Boundaries:
     """Every rank makes the same calls. The embedding's output travels only as far as the last stage that reads it."""
 
-    def __init__(self, stages: Mapping[int, Stage], count: int, mesh: Mesh) -> None:
-        self._stages, self._count, self._mesh = stages, count, mesh
+    def __init__(self, stages: Stages, count: int, control: ControlGroup) -> None:
+        self._stages = stages
+        self._count = count
+        self._control = control
         self._known: dict[torch.Size, list[Shapes]] = {}  # what each stage but the last sends, by the shape of the ids
 
     def prepare(self, ids: Tensor, positions: Tensor | None = None) -> None:
@@ -33,7 +30,8 @@ class Boundaries:
             self._known[ids.shape] = self._scaled(ids.shape) or self._try(ids, positions)
         messages = [[], *self._known[ids.shape], []]
         for index, stage in self._stages.items():
-            stage.received, stage.sent = messages[index], messages[index + 1]
+            stage.received = messages[index]
+            stage.sent = messages[index + 1]
 
     def _scaled(self, tokens: torch.Size) -> list[Shapes] | None:
         """Where every shape begins with [batch, time], one trial serves all batches."""
@@ -43,29 +41,35 @@ class Boundaries:
         return None
 
     def _try(self, ids: Tensor, positions: Tensor | None) -> list[Shapes]:
-        trials: list[_Trial] = []
+        messages = []
+        shapes: Shapes = []
+        last_reader = 0
         for index in range(self._count):
-            received = trials[-1].shapes if trials else []
-            own = _try_stage(self._stages[index], received, ids, positions) if index in self._stages else None
-            trials.append(next(filter(None, self._mesh.control.all_gather_object(own))))
+            trial = None
+            if index in self._stages:
+                trial = _try_stage(self._stages[index], shapes, ids, positions)
+            shapes, reads_embeddings = next(filter(None, self._control.all_gather_object(trial)))
+            messages.append(shapes)
+            if reads_embeddings:
+                last_reader = index
         for stage in self._stages.values():  # only now, since a V's last stage reads what its first has gathered
             stage.reshard_all()
-        last_reader = max((index for index, trial in enumerate(trials) if trial.reads_embeddings), default=0)
-        return [trial.shapes if index < last_reader else trial.shapes[:1] for index, trial in enumerate(trials[:-1])]
+        return messages[:last_reader] + [shapes[:1] for shapes in messages[last_reader:-1]]
 
 
-def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | None) -> _Trial:
-    """Run the stage as in training, on noise."""
-    sent: Shapes = []
-    reads = []
+def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | None) -> tuple[Shapes, bool]:
+    """Run the stage as in training, on noise. Returns all that it could send, and whether it read the embeddings."""
+    sent = []
+    reads_embeddings = False
 
     class Watched(LayerInputs):
         @property
         def embeddings(self) -> Any:
-            reads.append(True)
+            nonlocal reads_embeddings
+            reads_embeddings = True
             return super().embeddings
 
-    def unpack(message: Tensor, inputs: LayerInputs) -> tuple[Tensor, LayerInputs]:
+    def unpack(message: Tensor, inputs: LayerInputs) -> Any:
         x, inputs = Stage.unpack(stage, message, inputs)
         return x, Watched(*inputs)
 
@@ -76,21 +80,20 @@ def _try_stage(stage: Stage, received: Shapes, ids: Tensor, positions: Tensor | 
         return x.float()
 
     stage.received = received
-    message = stage.new_message(received, ids.device).normal_() if received else ids
+    arguments = stage.noise_for(ids), ids, ids, positions
     training = stage.training
     vars(stage).update(pack=pack, unpack=unpack)
-    try:
-        with torch.no_grad(), keeping_buffers(stage):
-            try:
-                stage.train()(message, ids, ids, positions)
-            except RuntimeError as error:
-                if "gradient" not in str(error):
-                    raise
-                stage.eval()(message, ids, ids, positions)  # a layer that hooks its gradients does so only in training
-    finally:
-        del stage.pack, stage.unpack
-        stage.train(training)
-    return _Trial(sent, bool(reads))
+    with torch.no_grad(), keeping_buffers(stage):
+        try:
+            stage.train()(*arguments)
+        except RuntimeError as error:
+            if "gradient" not in str(error):
+                raise
+            stage.eval()(*arguments)  # a layer that hooks its gradients does so only in training
+        finally:
+            del stage.pack, stage.unpack
+            stage.train(training)
+    return sent, reads_embeddings
 
 
 @contextmanager

@@ -18,18 +18,14 @@ from argonne.parallel.sharding import all_to_all, mix_in
 
 
 def apply_cp(stage: nn.Module, mesh: Mesh) -> None:
-    for attention in stage.modules():
-        if isinstance(attention, Attention):
-            vars(attention)["attend"] = partial(_attend_to_whole_sequences, mesh, attention.attend)
-
-
-def join_smears(stage: nn.Module, mesh: Mesh) -> None:
-    """Let a smear reach across the edge of a chunk. Keys are split by `cp` alone, since `tp` has gathered them."""
+    """Also lets a smear reach across the edge of a chunk, which `tp` makes too. It has gathered the keys, though."""
     for module in stage.modules():
-        if isinstance(module, FastEmbedding) and mesh.sequence_group:
-            mix_in(module.smear, _AcrossChunks, mesh=mesh, group=mesh.sequence_group)
+        if isinstance(module, Attention) and mesh.cp_group:
+            vars(module)["attend"] = partial(_attend_to_whole_sequences, mesh, module.attend)
         if isinstance(module, FastAttention) and mesh.cp_group:
             mix_in(module.key_smear, _AcrossChunks, mesh=mesh, group=mesh.cp_group)
+        if isinstance(module, FastEmbedding) and mesh.sequence_group:
+            mix_in(module.smear, _AcrossChunks, mesh=mesh, group=mesh.sequence_group)
 
 
 class _AcrossChunks(Smear):
@@ -40,7 +36,8 @@ class _AcrossChunks(Smear):
         """The last row of the rank before. What the first rank gets stands before position 0, and is masked."""
         if self.mesh.generating:
             return super().row_before(x, cache)
-        last_rows = all_to_all(x[None, :, -1:].expand(size_of(self.group), *x[:, -1:].shape), self.group)
+        last_row = x[:, -1:]
+        last_rows = all_to_all(last_row.expand(size_of(self.group), *last_row.shape), self.group)
         return last_rows[rank_in(self.group) - 1]
 
 
@@ -54,12 +51,14 @@ def chunk_of(inputs: LayerInputs, mesh: Mesh) -> LayerInputs:
 def repeat_heads(x: Tensor, ranks: int) -> Tensor:
     """Repeat grouped key or value heads, if need be, until they divide among the ranks."""
     repeats = ranks // math.gcd(x.shape[1], ranks)
-    return x.repeat_interleave(repeats, dim=1) if repeats > 1 else x
+    if repeats == 1:
+        return x
+    return x.repeat_interleave(repeats, dim=1)
 
 
 def _attend_to_whole_sequences(
     mesh: Mesh,
-    attend: Callable[..., Tensor],
+    attend: Callable,
     q: Tensor,
     k: Tensor,
     v: Tensor,

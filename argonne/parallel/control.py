@@ -67,7 +67,7 @@ class ControlGroup:
 
         return self._relay(items, scatter)
 
-    def _relay(self, items: Iterator[Any], send: Callable[[Any], Any]) -> Iterator[Any]:
+    def _relay(self, items: Iterator, send: Callable) -> Iterator:
         while True:
             try:
                 item = next(items, None) if self.rank == 0 else None
@@ -97,7 +97,8 @@ def init_local(rank: int, size: int, port: int, listener: int | None) -> Control
 
 def init_cluster(rank: int, size: int, seconds: float) -> ControlGroup:
     """Rendezvous at MASTER_ADDR and MASTER_PORT. Each wait for the other ranks ends after `seconds`."""
-    host, port = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ.get("MASTER_PORT", 29500))
     timeout = timedelta(seconds=seconds)
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
@@ -136,7 +137,8 @@ def _roll_call(store: dist.Store, rank: int, size: int, seconds: float) -> str:
         store.set(f"argonne/{name}/heard/{rank}", "")
         store.wait([f"argonne/{name}/complete"], timedelta(seconds=2 * seconds))  # rank 0 is to give up first
         return name
-    missing, deadline = list(range(1, size)), time.monotonic() + seconds
+    missing = list(range(1, size))
+    deadline = time.monotonic() + seconds
     while missing := [other for other in missing if not store.check([f"argonne/{mine}/heard/{other}"])]:
         if time.monotonic() > deadline:
             raise RunFailed(
@@ -145,8 +147,9 @@ def _roll_call(store: dist.Store, rank: int, size: int, seconds: float) -> str:
                 "MASTER_ADDR. If they are only slow to start, raise --hang-timeout."
             )
         for other in missing:
-            if store.check([key := f"argonne/asking/{other}"]):
-                store.set(f"argonne/answer/{store.get(key).decode()}", mine)
+            asking = f"argonne/asking/{other}"
+            if store.check([asking]):
+                store.set(f"argonne/answer/{store.get(asking).decode()}", mine)
         time.sleep(0.05)
     store.set(f"argonne/{mine}/complete", "")
     return mine
@@ -165,11 +168,14 @@ def _interface(addresses: Sequence[str], rank: int) -> str | None:
 
     The master's own host may reach it over loopback. It then takes its route to a rank on another host.
     """
-    own, remote = addresses[rank], [address for address in addresses if not ip_address(address).is_loopback]
+    own = addresses[rank]
+    remote = [address for address in addresses if not ip_address(address).is_loopback]
     if remote and ip_address(own).is_loopback:
         own = _own_address(remote[0])
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
+            return name
+    return None
 
 
 def destroy_groups(control: ControlGroup) -> None:

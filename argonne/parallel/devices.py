@@ -1,4 +1,4 @@
-"""Setting up a CPU or a GPU, and timing it."""
+"""Setting up a CPU or a GPU, and measuring its memory and its speed."""
 
 import ctypes
 import gc
@@ -7,10 +7,8 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -20,9 +18,11 @@ from torch import Tensor
 from argonne.errors import UserError
 from argonne.oom import ONEDNN_OOM
 from argonne.planner.hardware import check_device_name, cpu_has_bf16, gpu_dtypes
-from argonne.planner.simulator import Kind, Span
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_THRESHOLD = -3
 
 
 def compute_dtype(precision: str) -> torch.dtype:
@@ -42,13 +42,16 @@ def find_device(name: str) -> torch.device:
 
 def visible_gpus(device: str) -> tuple[str, ...]:
     """The UUIDs of the GPUs that this process can use. Their indices would differ from process to process."""
-    count = torch.cuda.device_count() if find_device(device).type == "cuda" else 0
-    return tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
+    if find_device(device).type != "cuda":
+        return ()
+    return tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
 
 
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware has bf16. Emulated, it is a hundred times slower than fp32."""
-    return gpu_dtypes(torch.cuda.get_device_properties(device))[0] if device.type == "cuda" else cpu_has_bf16()
+    if device.type == "cuda":
+        return gpu_dtypes(torch.cuda.get_device_properties(device))[0]
+    return cpu_has_bf16()
 
 
 def set_device(kind: str, index: int, threads: int, precision: str) -> torch.device:
@@ -76,72 +79,36 @@ def tune_allocator(lean: bool = False) -> None:
 
     `lean` hands the large ones back after all, which is slower, but leaves no holes in the heap.
     """
-    if mallopt := _glibc("mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 2**20 if lean else 2**30)
-        mallopt(trim_threshold, 2**31 - 1)
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**20 if lean else 2**30)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_memory() -> None:
     """Return the allocators' cached memory to the system."""
     gc.collect()
     torch.cuda.empty_cache()
-    if malloc_trim := _glibc("malloc_trim"):
-        malloc_trim(0)
+    _call_glibc("malloc_trim", 0)
 
 
-def _glibc(function: str) -> Any:
-    return getattr(ctypes.CDLL(None), function, None) if sys.platform == "linux" else None
+def _call_glibc(function: str, *arguments: int) -> None:
+    """Other C libraries lack these functions, and nothing is done."""
+    with suppress(AttributeError):
+        getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    """A contiguous int64 tensor. The copy to a GPU does not wait."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array, np.int64))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
 
 
 def manual_seed(device: torch.device, seed: int) -> None:
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(seed)
-
-
-class Timeline:
-    """When a rank was busy during a step. On a GPU it records CUDA events, so it never waits for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.begin()
-
-    def begin(self) -> None:
-        self._start = self._end = self._record_event()
-        self._events: list[tuple[Kind, int, Any, Any]] = []
-
-    @contextmanager
-    def busy(self, kind: Kind, stage: int) -> Iterator[None]:
-        start = self._record_event()
-        with torch.profiler.record_function(f"{kind} of stage {stage}"):
-            yield
-        self._events.append((kind, stage, start, self._record_event()))
-
-    def end(self) -> None:
-        self._end = self._record_event()
-
-    def spans(self) -> list[Span]:
-        """Valid once the device has finished the step."""
-        return [Span(kind, stage, self._seconds(start), self._seconds(end)) for kind, stage, start, end in self._events]
-
-    def bubble(self) -> float:
-        """The fraction of the step in which this rank was idle."""
-        return max(0.0, 1 - sum(span.end - span.start for span in self.spans()) / self._seconds(self._end))
-
-    def _record_event(self) -> Any:
-        if self._device.type == "cpu":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def _seconds(self, event: Any) -> float:
-        return event - self._start if self._device.type == "cpu" else self._start.elapsed_time(event) / 1000
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
 
 
 def peak_memory(device: torch.device) -> int:
@@ -158,7 +125,8 @@ def measure_matmul_flops(precision: str, threads: int) -> float:
     torch.set_num_threads(threads)
     x, weight = (torch.randn(rows, 512).to(compute_dtype(precision)) for rows in (1024, 1536))
     result = x @ weight.T  # written over each time, or we would time its page faults too
-    times, end = [], time.perf_counter() + 1
+    times = []
+    end = time.perf_counter() + 1
     while (start := time.perf_counter()) < end:
         torch.mm(x, weight.T, out=result)
         times.append(time.perf_counter() - start)

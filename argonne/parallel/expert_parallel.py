@@ -28,12 +28,14 @@ class ExpertParallel(Experts):
     mesh: Mesh
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        group, sent = self.mesh.ep_group, counts.view(self.mesh.ep, -1)
+        group: Any = self.mesh.ep_group
+        sent = counts.view(group.size(), -1)
         received = all_to_all(sent, group)  # [ep, this rank's experts]
         sent_rows, received_rows = torch.stack([sent, received]).sum(dim=2).tolist()  # a host sync, which NCCL needs
         x = all_to_all(x, group, received_rows, sent_rows)  # sorted by sender, and then by expert
         experts = torch.repeat_interleave(received.flatten(), output_size=len(x)) % received.shape[1]
-        order, counts = experts.argsort(stable=True), received.sum(dim=0)
+        order = experts.argsort(stable=True)
+        counts = received.sum(dim=0)
         counts[-1] += 1  # a row of zeros, so that no matmul is empty
         y = super().forward(F.pad(x[order], (0, 0, 0, 1)), counts)
         return all_to_all(y[order.argsort()], group, sent_rows, received_rows)

@@ -1,6 +1,5 @@
 """Applying FSDP2. Each sublayer is a unit, and a stage is the root that holds its embedding and its head."""
 
-from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from argonne.model.experts import MoE
 from argonne.parallel.devices import compute_dtype
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.sharding import Placements
-from argonne.parallel.stage import Stage
+from argonne.parallel.sharding import Placements, is_dtensor
+from argonne.parallel.stage import Stage, Stages
 from argonne.planner.plan import Plan
 
 
@@ -20,40 +19,47 @@ class Sharder:
 
     def __init__(self, plan: Plan, mesh: Mesh, placements: Placements) -> None:
         self._plan = plan
+        self._mesh = mesh
         self._placements = placements
-        self._dense = mesh.replica_group, mesh.fsdp_mesh(plan, stride=plan.tp)
-        self._experts = mesh.expert_replicas, mesh.fsdp_mesh(plan, stride=plan.ep)
 
     def parameters_of(self, unit: nn.Module) -> set[Tensor]:
         """Those that sharding this unit would split. An inner unit has split its own already."""
-        replicas, device_mesh = self._experts if isinstance(unit, MoE) else self._dense
+        replicas, device_mesh = self._replicas_of(unit)
         if device_mesh is None:
             return set()
-        plain = (parameter for parameter in unit.parameters() if not hasattr(parameter, "to_local"))
+        plain = (parameter for parameter in unit.parameters() if not is_dtensor(parameter))
         return {parameter for parameter in plain if self._placements[parameter].replicas is replicas}
 
     def shard_sublayer(self, sublayer: nn.Module) -> None:
-        reshards = self._plan.pp == 1  # a pipeline would all-gather again for every micro-batch
-        self._shard(sublayer, self.parameters_of(sublayer), reshards)
+        wholes = self.parameters_of(sublayer)
+        self._shard(sublayer, wholes, reshards=self._plan.pp == 1)  # a pipeline would all-gather for every micro-batch
+        for whole in wholes:  # FSDP has copied its rows, and `placements` would keep the rest alive
+            whole.data = whole.new_empty(0)
 
-    def shard_stages(self, stages: Mapping[int, Stage]) -> None:
+    def shard_stages(self, stages: Stages) -> None:
         """Call this once their sublayers are sharded. A root stays gathered, since its backward pass comes next."""
-        last = stages[max(stages)]
         for stage in stages.values():
             own = self.parameters_of(stage)
             head = stage.head
             if stage.embedding is not None:
                 # In a V the head is on this rank too. FSDP must see it, to keep a tied matrix one parameter. The
                 # first stage is gathered before the last one runs, and is the last to finish its backward passes.
-                stage.head = last.head
+                stage.head = stages[max(stages)].head
             self._shard(stage, own, reshards=False)
             stage.head = head
             if _is_unit(stage):
-                _prefetch_forward(stage)
                 _defer_all_reduce(stage)
+                for unit, following in pairwise(_units(stage)):  # in the backward pass FSDP prefetches by itself
+                    unit.set_modules_to_forward_prefetch([following])
 
-    def _shard(self, unit: nn.Module, own: Collection[Tensor], reshards: bool) -> None:
-        _, device_mesh = self._experts if isinstance(unit, MoE) else self._dense
+    def _replicas_of(self, unit: nn.Module) -> Any:
+        """The group of the unit's replicas, and FSDP's mesh over them if there is one."""
+        if isinstance(unit, MoE):
+            return self._mesh.expert_replicas, self._mesh.fsdp_mesh(self._plan, self._plan.ep)
+        return self._mesh.replica_group, self._mesh.fsdp_mesh(self._plan, self._plan.tp)
+
+    def _shard(self, unit: nn.Module, own: set[Tensor], reshards: bool) -> None:
+        _, device_mesh = self._replicas_of(unit)
         if device_mesh is None:
             return
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # importing it takes a second
@@ -64,15 +70,15 @@ class Sharder:
             mesh=device_mesh,
             mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             reshard_after_forward=reshards,
-            ignored_params={parameter for parameter in unit.parameters() if parameter not in own},
+            ignored_params=set(unit.parameters()) - own,
         )
         sharded.set_gradient_divide_factor(1)  # the loss is already a mean over the whole batch
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-def all_reduce_across_groups(stages: Iterable[Stage], enabled: bool) -> None:
+def all_reduce_across_groups(stages: Stages, enabled: bool) -> None:
     """Say whether the next run of the schedule ends the step. Until then, HSDP's groups each keep their own sums."""
-    for stage in stages:
+    for stage in stages.values():
         stage.all_reduces = enabled
         for unit in _units(stage):
             unit.set_requires_all_reduce(enabled, recurse=False)
@@ -89,14 +95,8 @@ def _defer_all_reduce(stage: Any) -> None:
     stage.set_requires_gradient_sync = set_reduce_scatter
 
 
-def _prefetch_forward(stage: Stage) -> None:
-    """Each unit starts the next one's all-gather before it computes. FSDP does so by itself in the backward pass."""
-    for unit, following in pairwise(_units(stage)):
-        unit.set_modules_to_forward_prefetch([following])
-
-
 def _units(stage: Stage) -> list[Any]:
-    return [module for module in (stage, *stage.sublayers()) if _is_unit(module)]
+    return list(filter(_is_unit, [stage, *stage.sublayers()]))
 
 
 def _is_unit(module: nn.Module) -> bool:

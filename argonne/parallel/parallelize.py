@@ -1,7 +1,7 @@
 """Turning the plain model into this rank's pipeline stages, with kernels, compiling and sharding applied."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,41 +18,46 @@ from argonne.kernels.cross_entropy import can_fuse
 from argonne.kernels.experts import FusedGroupedLinear, FusedMoE, has_plain_gathers
 from argonne.kernels.fp8 import ALIGNMENT, Fp8Linear, GatheredFp8Linear
 from argonne.kernels.fused_linear import FusedLinear
-from argonne.model.build import Materializer, stored_tensors
+from argonne.model.build import Materializer
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
 from argonne.model.parts import is_hooked, is_ours, is_stock
 from argonne.oom import oom_message
-from argonne.parallel.context_parallel import apply_cp, join_smears
+from argonne.parallel.context_parallel import apply_cp
 from argonne.parallel.devices import compute_dtype, tune_allocator
 from argonne.parallel.expert_parallel import ExpertParallel, apply_ep
 from argonne.parallel.loading import load_stages
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.sharding import Placement, Placements
-from argonne.parallel.stage import HalfBlock, Stage, split
+from argonne.parallel.sharding import Placement, Placements, Shards
+from argonne.parallel.stage import HalfBlock, Stage, Stages, split
 from argonne.planner.plan import Plan
 
 _GRAPHS = 16  # of sublayers: each kind of them, at two micro-batch sizes. Past its limit, torch runs eagerly
 
 
-def parallelize(model: GPT, plan: Plan, mesh: Mesh, materializer: Materializer) -> dict[int, Stage]:
-    """Returns this rank's stages of a model on the meta device, by their index in the pipeline."""
+def parallelize(model: GPT, plan: Plan, mesh: Mesh, materializer: Materializer) -> tuple[Stages, Shards]:
+    """Returns this rank's stages of a model on the meta device, and its shard of each of their tensors."""
     all_stages = split(model, plan.cuts, compute_dtype(plan.precision))
     stages = {index: all_stages[index] for index in plan.stages_of(mesh.pp_rank)}
-    placements: Placements = {}
+    placements: Placements = defaultdict(lambda: Placement(mesh.stage_group))  # replicated, unless an axis splits it
     splits_vocabulary = plan.tp > 1 and _has_stock_vocabulary(model)
     for stage in stages.values():
+        stage.mesh = mesh
         apply_kernels(stage, plan)
         if plan.precision == "fp8":
             apply_fp8(stage, plan)
-        placements |= apply_axes(stage, mesh, splits_vocabulary)
+        placements |= apply_ep(stage, mesh)
+        apply_cp(stage, mesh)
+        if plan.tp > 1:
+            from argonne.parallel.tensor_parallel import apply_tp  # importing DTensor takes a second
+
+            placements |= apply_tp(stage, mesh, splits_vocabulary)
         if plan.compile:
             apply_compile(stage, plan)
         if plan.activation_checkpointing:
             apply_activation_checkpointing(stage, plan)
-    load_stages(stages, plan, mesh, placements, materializer)
-    return stages
+    return stages, load_stages(stages, plan, mesh, placements, materializer)
 
 
 def apply_kernels(stage: Stage, plan: Plan) -> None:
@@ -64,10 +69,12 @@ def apply_kernels(stage: Stage, plan: Plan) -> None:
         "rms_norm": (F.rms_norm, norms.rms_norm),
         "layer_norm": (F.layer_norm, norms.layer_norm),
     }
-    classes: dict[type, type] = {MoE: FusedMoE} if has_plain_gathers() else {}
+    classes: dict[type, type] = {}
+    if has_plain_gathers():
+        classes[MoE] = FusedMoE
     if not plan.fsdp:  # FSDP casts the weights and owns their gradients
         classes |= {nn.Linear: FusedLinear, GroupedLinear: FusedGroupedLinear}
-    for module in _stock_modules(stage):
+    for module in list(_stock_modules(stage)):  # a kernel's class is not the model's own
         for name, (primitive, kernel) in functions.items():
             if getattr(module, name, None) is primitive:
                 vars(module)[name] = kernel
@@ -81,7 +88,7 @@ def apply_kernels(stage: Stage, plan: Plan) -> None:
         stage.uses_document_lengths = can_sync and not plan.compile  # each batch's lengths would compile anew
 
 
-def _only_kernels_read_masks(stage: Stage, attend: Callable[..., Tensor]) -> bool:
+def _only_kernels_read_masks(stage: Stage, attend: Callable) -> bool:
     """If so, a kernel's own form of the mask can stand in for the dense one."""
     embedding = stage.embedding
     if hasattr(stage.head, "loss") or (embedding and not (is_ours(embedding) and is_stock(embedding, type(embedding)))):
@@ -102,50 +109,40 @@ def apply_fp8(stage: Stage, plan: Plan) -> None:
             layer.__class__ = GatheredFp8Linear if plan.fsdp else Fp8Linear
 
 
-def apply_axes(stage: Stage, mesh: Mesh, splits_vocabulary: bool) -> Placements:
-    """Expert, context and tensor parallelism. A tensor that none of them splits is replicated over the stage."""
-    placements = defaultdict(lambda: Placement(mesh.stage_group), apply_ep(stage, mesh))
-    join_smears(stage, mesh)
-    if mesh.cp > 1:
-        apply_cp(stage, mesh)
-    if mesh.tp > 1:
-        from argonne.parallel.tensor_parallel import apply_tp  # importing DTensor takes a second
-
-        placements |= apply_tp(stage, mesh, splits_vocabulary)
-    stage.mesh, stage.placements = mesh, {name: placements[tensor] for name, tensor in stored_tensors(stage).items()}
-    return placements
-
-
 def _has_stock_vocabulary(model: GPT) -> bool:
     """If not, each tensor-parallel rank runs the whole embedding and head on its chunk of the sequence."""
     stock = is_stock(model.embedding.tokens, nn.Embedding) and is_stock(model.head.output, nn.Linear)
     return stock and can_fuse(model.head) and not hasattr(model.head, "loss")
 
 
-def _stock_modules(parent: nn.Module) -> list[nn.Module]:
+def _stock_modules(parent: nn.Module) -> Iterator[nn.Module]:
     """The stock modules under `parent`. Those inside a module of the user's own class are left out."""
-    children = [child for child in parent.children() if is_ours(child) or type(child) in (HalfBlock, nn.Linear)]
-    found = [child for child in children if is_stock(child, type(child))]
-    return found + [module for child in children for module in _stock_modules(child)]
+    for child in parent.children():
+        if is_ours(child) or type(child) in (HalfBlock, nn.Linear):
+            if is_stock(child, type(child)):
+                yield child
+            yield from _stock_modules(child)
 
 
 class Compiled:
-    """A function under torch.compile. If compiling fails, it keeps the reason in `error` and runs `fallback`."""
+    """A function under torch.compile. If compiling fails, it keeps the reason in `error` and runs the plain one."""
 
-    def __init__(self, function: Callable[..., Any], fallback: Callable[..., Any], **options: Any) -> None:
-        self.function, self.fallback = torch.compile(function, dynamic=False, options=options or None), fallback
-        self.error: str | None = None
+    error: str | None = None
+
+    def __init__(self, function: Callable, **options: Any) -> None:
+        self._plain = function
+        self._compiled = torch.compile(function, dynamic=False, options=options or None)
 
     def __call__(self, *arguments: Any) -> Any:
         if self.error is not None:
-            return self.fallback(*arguments)
+            return self._plain(*arguments)
         try:
-            result = self.function(*arguments)
+            result = self._compiled(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             if oom_message(error):
                 raise
             self.error = first_line(error)
-            return self.fallback(*arguments)
+            return self._plain(*arguments)
         if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             self.error = "torch.compile is turned off in this environment, or its errors are suppressed"
         return result
@@ -158,33 +155,43 @@ def apply_compile(stage: Stage, plan: Plan) -> None:
     if plan.splits_backward:  # Inductor would write over the tensors that a deferred weight gradient reads
         options = {"allow_buffer_reuse": False, "inplace_buffers": False}
         torch._functorch.config.donated_buffer = False
-    sublayer_graph, softmax_graph = (
-        Compiled(_forward, _forward, **options),
-        Compiled(stage.softmax, stage.softmax),
-    )
-    stage.compiled, stage.softmax = [sublayer_graph, softmax_graph], softmax_graph
-    for sublayer in stage.sublayers():
-        _, *inner = sublayer.modules()
-        # A graph has no guard on hooks, so it would skip them on one layer or run them on another.
-        stock = "forward" not in vars(sublayer) and not any(map(is_hooked, inner))
-        if stock and not any(isinstance(module, ExpertParallel) for module in inner):  # its shapes vary
-            _use_in_training(sublayer, partial(sublayer_graph, sublayer))
+    compiled_forward = Compiled(_forward, **options)
+    stage.softmax = Compiled(stage.softmax)
+    stage.compiled = [compiled_forward, stage.softmax]
+    for sublayer in filter(_can_compile, stage.sublayers()):
+        _use_in_training(sublayer, partial(compiled_forward, sublayer))
 
 
-def apply_activation_checkpointing(stage: Stage, plan: Plan) -> None:
-    if plan.device == "cpu":  # the saved inputs would pin the heap between the freed activations
-        tune_allocator(lean=True)
-    # A capture can't read the RNG's state, so a plan with dropout and checkpointing has no CUDA graphs.
-    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": not plan.cuda_graphs}
-    for sublayer in stage.sublayers():
-        _use_in_training(sublayer, partial(checkpoint, sublayer.forward, context_fn=recomputation_contexts, **options))
+def _can_compile(sublayer: nn.Module) -> bool:
+    """A graph has no guard on hooks, so it would skip them on one layer or run them on another."""
+    _, *inner = sublayer.modules()
+    if "forward" in vars(sublayer) or any(map(is_hooked, inner)):
+        return False
+    return not any(isinstance(module, ExpertParallel) for module in inner)  # its shapes vary
 
 
 def _forward(module: nn.Module, *arguments: Any) -> Tensor:
     return type(module).forward(module, *arguments)
 
 
-def _use_in_training(module: nn.Module, forward: Callable[..., Tensor]) -> None:
+def apply_activation_checkpointing(stage: Stage, plan: Plan) -> None:
+    if plan.device == "cpu":  # the saved inputs would pin the heap between the freed activations
+        tune_allocator(lean=True)
+    # A capture can't read the RNG's state, so a plan with dropout and checkpointing has no CUDA graphs.
+    checkpointed = partial(
+        checkpoint, use_reentrant=False, context_fn=recomputation_contexts, preserve_rng_state=not plan.cuda_graphs
+    )
+    for sublayer in stage.sublayers():
+        _use_in_training(sublayer, partial(checkpointed, sublayer.forward))
+
+
+def _use_in_training(module: nn.Module, training_forward: Callable) -> None:
     """Wrapping `forward`, rather than the module, keeps the names of its parameters and attributes."""
-    plain = module.forward
-    module.forward = lambda *arguments: (forward if module.training and torch.is_grad_enabled() else plain)(*arguments)
+    plain_forward = module.forward
+
+    def forward(*arguments: Any) -> Tensor:
+        if module.training and torch.is_grad_enabled():
+            return training_forward(*arguments)
+        return plain_forward(*arguments)
+
+    module.forward = forward

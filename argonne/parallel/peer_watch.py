@@ -10,7 +10,8 @@ import torch.distributed as dist
 from argonne.parallel.control import ControlGroup
 
 _GRACE_SECONDS = 10  # for this rank to fail by itself, with a better message
-_DONE, _LOST = 1, 2
+_DONE = 1
+_LOST = 2
 
 
 class PeerWatch:
@@ -24,7 +25,7 @@ class PeerWatch:
         self._group = control.for_another_thread().group
         self._on_loss = on_loss
         rank = control.rank
-        tree = ((rank - 1) // 2, 2 * rank + 1, 2 * rank + 2)
+        tree = ((rank - 1) // 2, 2 * rank + 1, 2 * rank + 2)  # its parent and its children
         self._neighbours = [other for other in tree if 0 <= other < control.size]
         self._has_spoken = threading.Lock()
         self._closed = threading.Event()
@@ -36,8 +37,9 @@ class PeerWatch:
         """After a clean end this waits for the neighbours to end too. A failure is a loss to all the others."""
         self._closed.set()
         self._tell(_LOST if failed else _DONE)
+        timeout = _GRACE_SECONDS if failed else None
         for thread in self._threads:
-            thread.join(_GRACE_SECONDS if failed else None)
+            thread.join(timeout)
 
     def _listen(self, neighbour: int) -> None:
         word = torch.tensor([_LOST])

@@ -1,7 +1,7 @@
 """Running our stages under torch's pipeline schedules. Importing this takes a second or two, so one stage doesn't."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from argonne.kernels.fused_linear import Task, deferred_wgrads
-from argonne.parallel.devices import Timeline
+from argonne.parallel.graphs import run_and_free
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.stage import Stage
+from argonne.parallel.stage import Stages
+from argonne.parallel.timeline import Timeline
 from argonne.planner.plan import Plan, is_zero_bubble
 
-_SCHEDULES: dict[str, Any] = {
+_SCHEDULES = {
     "gpipe": pipelining.ScheduleGPipe,
     "1f1b": pipelining.Schedule1F1B,
     "interleaved": pipelining.ScheduleInterleaved1F1B,
@@ -23,32 +24,48 @@ _SCHEDULES: dict[str, Any] = {
 }
 
 
-class _TimedStage(pipelining.PipelineStage):
-    """Records each forward and backward pass on a timeline."""
+class Pipeline:
+    def __init__(
+        self, stages: Stages, modules: Mapping[int, nn.Module], plan: Plan, mesh: Mesh, ids: Tensor, timeline: Timeline
+    ) -> None:
+        """`modules` are what it calls: the stages themselves, or their CUDA graphs. `ids` are a micro-batch's."""
+        stage_class = _ZeroBubbleStage if is_zero_bubble(plan.schedule) else pipelining.PipelineStage
+        wrapped: Any = []
+        for index, stage in stages.items():
+            # Given the shapes, torch makes no trial run to infer them.
+            received = stage.new_message(stage.received, "meta").requires_grad_() if index else ids.to("meta")
+            sent = stage.new_message(stage.sent, "meta") if stage.sent else torch.empty((), device="meta")
+            shapes = received, sent.requires_grad_()
+            each = stage_class(modules[index], index, len(plan.stages), mesh.device, *shapes, group=mesh.pp_group)
+            _time_passes(each, timeline, index)
+            wrapped.append(each)
+        if len(wrapped) == 1:
+            (wrapped,) = wrapped
+        schedule_class = _SCHEDULES[plan.schedule]
+        self._schedule = schedule_class(wrapped, plan.micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False)
+        self._has_first_stage = 0 in stages
 
-    def __init__(self, timeline: Timeline, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.timeline = timeline
-
-    def forward_one_chunk(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.timeline.busy("forward", self.stage_index):
-            return super().forward_one_chunk(*arguments, **keywords)
-
-    def backward_one_chunk(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.timeline.busy("backward", self.stage_index):
-            return super().backward_one_chunk(*arguments, **keywords)
-
-    def backward_weight_one_chunk(self, *arguments: Any, **keywords: Any) -> Any:
-        with self.timeline.busy("weights", self.stage_index):
-            return super().backward_weight_one_chunk(*arguments, **keywords)
+    def __call__(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> list[Tensor]:
+        """Run the schedule once. On the last stage, returns each micro-batch's loss."""
+        arguments = [ids] if self._has_first_stage else []
+        keywords = {
+            "ids": ids,
+            "targets": targets,
+        }  # they reach every stage, so the last can fuse the head and the loss
+        if positions is not None:
+            keywords["positions"] = positions
+        losses: list[Tensor] = []
+        self._schedule.step(*arguments, target=targets, losses=losses, return_outputs=False, **keywords)
+        return losses
 
 
-class _ZeroBubbleStage(_TimedStage):
+class _ZeroBubbleStage(pipelining.PipelineStage):
     """Has `FusedLinear` split the backward pass. torch's own split walks the graph in Python, and fails on 2.11."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords, dw_builder=lambda: self._run_wgrads)
-        self._wgrads: deque[list[Task]] = deque()  # a list for each micro-batch, oldest first
+        keywords["dw_builder"] = lambda: self._run_wgrads
+        super().__init__(*arguments, **keywords)
+        self._wgrads = deque[list[Task]]()  # a list for each micro-batch, oldest first
 
     def backward_one_chunk(self, *arguments: Any, **keywords: Any) -> Any:
         with deferred_wgrads() as wgrads:
@@ -56,45 +73,10 @@ class _ZeroBubbleStage(_TimedStage):
             return super().backward_one_chunk(*arguments, **keywords)
 
     def _run_wgrads(self) -> None:
-        wgrads = self._wgrads.popleft()
-        while wgrads:
-            wgrads.pop(0)()
+        run_and_free(self._wgrads.popleft())
 
 
-def build_schedule(
-    stages: dict[int, Stage],
-    modules: Mapping[int, nn.Module],
-    plan: Plan,
-    mesh: Mesh,
-    block_size: int,
-    timeline: Timeline,
-) -> Callable[..., list[Tensor]]:
-    """Returns a function that runs the schedule once, and on the last stage returns each micro-batch's loss.
-
-    `modules` are what it calls: the stages themselves, or their CUDA graphs.
-    """
-    stage_class = _ZeroBubbleStage if is_zero_bubble(plan.schedule) else _TimedStage
-    wrapped = []
-    for index, stage in stages.items():
-        # Given the shapes, torch makes no trial run to infer them.
-        ids = torch.empty(plan.micro_batch_size, block_size, dtype=torch.long, device="meta")
-        loss = torch.empty((), device="meta")
-        received = stage.new_message(stage.received, "meta").requires_grad_() if stage.received else ids
-        sent = stage.new_message(stage.sent, "meta") if stage.sent else loss
-        shapes = received, sent.requires_grad_()
-        wrapped.append(
-            stage_class(timeline, modules[index], index, len(plan.stages), mesh.device, *shapes, group=mesh.pp_group)
-        )
-    schedule = _SCHEDULES[plan.schedule](
-        wrapped if len(wrapped) > 1 else wrapped[0], plan.micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False
-    )
-
-    def run(inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> list[Tensor]:
-        losses: list[Tensor] = []
-        # Keywords reach every stage, and the last can fuse the head with the loss.
-        keywords = {"ids": inputs, "targets": targets} | ({} if positions is None else {"positions": positions})
-        arguments = [inputs] if 0 in stages else []
-        schedule.step(*arguments, target=targets, losses=losses, return_outputs=False, **keywords)
-        return losses
-
-    return run
+def _time_passes(stage: Any, timeline: Timeline, index: int) -> None:
+    stage.forward_one_chunk = timeline.busy("forward", index)(stage.forward_one_chunk)
+    stage.backward_one_chunk = timeline.busy("backward", index)(stage.backward_one_chunk)
+    stage.backward_weight_one_chunk = timeline.busy("weights", index)(stage.backward_weight_one_chunk)

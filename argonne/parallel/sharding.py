@@ -1,17 +1,17 @@
 """A parameter's shards, under tensor or expert parallelism and under FSDP, and making a module communicate."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from functools import cache
 from types import EllipsisType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
 
 from argonne.checkpoint.format import shard_suffix
-from argonne.parallel.mesh import Group, rank_in, size_of
+from argonne.parallel.mesh import Group, rank_in
 
 
 @dataclass(frozen=True)
@@ -24,31 +24,24 @@ class Placement:
 
     def of(self, full: Tensor) -> Tensor:
         """This rank's shard. The last is shorter if the size doesn't divide."""
-        return full if self.shards is None else full.chunk(size_of(self.shards), self.dim)[rank_in(self.shards)]
-
-    def gather(self, shard: Tensor) -> Tensor:
-        """The inverse of `of`, for shards of one size."""
         if self.shards is None:
-            return shard
-        shards = [shard.new_empty(shard.shape) for _ in range(size_of(self.shards))]
-        dist.all_gather(shards, shard.contiguous(), self.shards)
-        return torch.cat(shards, self.dim)
+            return full
+        return full.chunk(self.shards.size(), self.dim)[self.shards.rank()]
 
     @property
     def suffix(self) -> str:
         """What follows a tensor's name in a checkpoint's part."""
-        return "" if self.shards is None else shard_suffix(self.dim, rank_in(self.shards))
-
-
-Placements = dict[Tensor, Placement]  # by parameter
+        if self.shards is None:
+            return ""
+        return shard_suffix(self.dim, self.shards.rank())
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Some rows of this rank's parameter. Under FSDP they are all the rows that it holds."""
+    """Some rows of this rank's parameter, or of a buffer. Under FSDP they are all the rows that it holds."""
 
-    parameter: nn.Parameter
-    placement: Placement = field(default_factory=Placement)
+    parameter: Any
+    placement: Placement = Placement()
     rows: slice | EllipsisType = ...
 
     @property
@@ -59,46 +52,51 @@ class Shard:
     def grad(self) -> Tensor:
         return to_local(self.parameter.grad)[self.rows]
 
+    @property
+    def is_trained(self) -> bool:
+        return isinstance(self.parameter, nn.Parameter) and self.parameter.requires_grad
+
     def of(self, full: Tensor) -> Tensor:
         """The same rows of a tensor of the shape that the parameter has in one process."""
-        return local_shard(self.placement.of(full), self.parameter)[self.rows]
+        own = self.placement.of(full)
+        if is_dtensor(self.parameter):
+            mesh = self.parameter.device_mesh
+            own = rows_of(own, mesh.get_coordinate()[-1], mesh.shape[-1])
+        return own[self.rows]
+
+    def is_in_copy(self, index: int) -> bool:
+        """Whether this belongs to that replica's copy, or to that one of HSDP's, counting round and round."""
+        if not is_dtensor(self.parameter):
+            return rank_in(self.placement.replicas) == index
+        mesh = self.parameter.device_mesh
+        return mesh.ndim == 1 or mesh.get_coordinate()[0] == index % mesh.shape[0]
 
 
-def keep_own_shards(module: nn.Module, placements: Placements) -> None:
-    for parameter in module.parameters():
-        if (placement := placements[parameter]).shards:
-            parameter.data = placement.of(parameter.data).clone(memory_format=torch.contiguous_format)
+Placements = dict[Tensor, Placement]  # by parameter
+Shards = dict[str, Shard]  # by name
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing the class takes a second
 
 
 def to_local(tensor: Any) -> Tensor:
     """This rank's shard of a DTensor, or all of a plain tensor, as a detached view."""
-    with torch.no_grad():
-        return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
-
-
-def local_shard(full: Tensor, parameter: Any) -> Tensor:
-    """This rank's shard of a full tensor, were it sharded as `parameter` is."""
-    if not hasattr(parameter, "to_local"):
-        return full
-    mesh = parameter.device_mesh
-    return rows_of(full, mesh.get_coordinate()[-1], mesh.shape[-1])
+    if is_dtensor(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor.detach()
 
 
 def rows_of(full: Tensor, rank: int, ranks: int) -> Tensor:
     """The rows that FSDP gives one of so many ranks. The last ones may get fewer, or none."""
-    rows = -(-len(full) // ranks)
-    return full[rank * rows : (rank + 1) * rows]
-
-
-def is_in_copy(tensor: Any, index: int) -> bool:
-    """Whether this rank's shard of a DTensor belongs to that one of HSDP's copies, counting round and round."""
-    mesh = tensor.device_mesh
-    return mesh.ndim == 1 or mesh.get_coordinate()[0] == index % mesh.shape[0]
+    rows = math.ceil(len(full) / ranks)
+    return full[rank * rows :][:rows]
 
 
 def from_full(full: Tensor, parameter: Any) -> Tensor:
     """A full tensor as a DTensor, if `parameter` is one: sharded alike if it has the same shape, or else replicated."""
-    if not hasattr(parameter, "to_local"):
+    if not is_dtensor(parameter):
         return full
     from torch.distributed.tensor import distribute_tensor
 

@@ -1,6 +1,6 @@
 """A pipeline stage: a consecutive share of the model's parts, and what passes from one stage to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -27,7 +27,6 @@ from argonne.model.masks import is_causal
 from argonne.model.parts import is_plain_block, is_stock
 from argonne.parallel.context_parallel import chunk_of
 from argonne.parallel.mesh import Mesh
-from argonne.parallel.sharding import Placement
 
 Shapes = list[torch.Size]  # of the hidden states, and then of the embedding's output if that travels with them
 
@@ -37,49 +36,64 @@ class HalfBlock(nn.Module):
 
     def __init__(self, attention: nn.Module | None = None, mlp: nn.Module | None = None) -> None:
         super().__init__()
-        self.attention, self.mlp = attention, mlp
+        self.attention = attention
+        self.mlp = mlp
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
-        x = x if self.attention is None else self.attention(x, inputs)
-        return x if self.mlp is None else self.mlp(x)
+        if self.attention is not None:
+            x = self.attention(x, inputs)
+        if self.mlp is not None:
+            x = self.mlp(x)
+        return x
 
 
 class Stage(GPT):
     """A GPT that holds a consecutive share of the modules, under their global names, and runs under autocast."""
 
     mesh: Mesh | None = None
-    placements: dict[str, Placement]  # of each stored tensor
+    loss_scale: Tensor | float = 1.0
+    z_loss = 0.0
+    skip_unlabelled = False
+    uses_block_masks = False  # FlexAttention's, in place of dense masks
+    uses_document_lengths = False
     all_reduces = True  # whether HSDP's groups sum their gradients in this run of the schedule
 
     def __init__(self, model: GPT, parts: range, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
-        self.config, self.dtype = model.config, dtype
+        self.config = model.config
         self.tied_names = tied_names(model)
+        self.dtype = dtype
+        self.residual_dtype = dtype if dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
+
         self.embedding: Any = model.embedding if 0 in parts else None
         self.blocks = nn.ModuleList()
-        for layer, block in enumerate(model.blocks):  # its attention is part 2 * layer + 1, and its MLP the next
-            held = [name for part, name in enumerate(("attention", "mlp"), 2 * layer + 1) if part in parts]
-            if held:
-                whole = len(held) == 2
-                self.blocks.add_module(str(layer), block if whole else HalfBlock(**{held[0]: getattr(block, held[0])}))
+        block: Any
+        for layer, block in enumerate(model.blocks):
+            has_attention = 2 * layer + 1 in parts
+            has_mlp = 2 * layer + 2 in parts
+            if has_attention and has_mlp:
+                self.blocks.add_module(str(layer), block)
+            elif has_attention:
+                self.blocks.add_module(str(layer), HalfBlock(attention=block.attention))
+            elif has_mlp:
+                self.blocks.add_module(str(layer), HalfBlock(mlp=block.mlp))
         self.head: Any = model.head if 2 * len(model.blocks) + 1 in parts else None
-        self.loss_scale: Tensor | float = 1.0
-        self.z_loss, self.skip_unlabelled = 0.0, False
+
         self.softmax: Softmax = softmax_with_gradient
-        self.head_loss: Callable[..., Tensor] = head_loss
-        self.head_logprobs: Callable[..., Tensor] = head_logprobs
-        self.uses_block_masks = False  # FlexAttention's, in place of dense masks
-        self.uses_document_lengths = False
+        self.head_loss: Callable = head_loss
+        self.head_logprobs: Callable = head_logprobs
         self.compiled: list[Any] = []
-        self.residual_dtype: torch.dtype = dtype if dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
         self.received: Shapes = []  # for the batch at hand. `Boundaries` sets both
         self.sent: Shapes = []
-        self._block_masks: dict[tuple[int, int | None], Any] = {}  # of unpacked batches, by length and window
+        self._block_masks: dict[tuple, Any] = {}  # of unpacked batches, by length and window
 
-    def sublayers(self) -> list[nn.Module]:
+    def sublayers(self) -> Iterator[nn.Module]:
         """The units of compiling, checkpointing and sharding: attentions, MLPs, and blocks of the user's own class."""
-        groups = (block.children() if _has_halves(block) else [block] for block in self.blocks)
-        return [sublayer for group in groups for sublayer in group]
+        for block in self.blocks:
+            if type(block) is HalfBlock or is_plain_block(block):
+                yield from block.children()
+            else:
+                yield block
 
     def reshard_all(self) -> None:
         """Free the weights that FSDP has gathered, which a pass with no backward leaves behind."""
@@ -103,8 +117,9 @@ class Stage(GPT):
         time = positions.shape[1]
         if cache is not None or not self.uses_block_masks:
             mask = super().attention_mask(positions, packed, cache, window)
-            by_document = self.uses_document_lengths and packed and cache is None
-            return document_lengths(mask, positions) if by_document and mask is not None else mask
+            if self.uses_document_lengths and packed and cache is None and mask is not None:
+                return document_lengths(mask, positions)
+            return mask
         if packed:
             return block_mask(gpt.is_visible, positions, window)
         if is_causal(gpt.is_visible, time, window, positions.device):
@@ -126,17 +141,21 @@ class Stage(GPT):
 
         The last stage returns the loss, or `head_logprobs` if `per_token`, or without targets the last logits.
         """
-        weights = (targets != IGNORE) * self.loss_scale if self.training and targets is not None else None
+        token_weights = None
+        if self.training and targets is not None:
+            token_weights = (targets != IGNORE) * self.loss_scale
         with (
             torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False),
-            adding_losses(weights),
+            adding_losses(token_weights),
         ):
             if self.embedding is not None and self.head is not None:
                 x, inputs = self.hidden_states(ids, targets, positions, cache)
             else:
                 x, inputs = self._run_share(x, self.layer_inputs(ids, targets, positions, cache))
             y = self.pack(x, inputs) if self.head is None else self._run_head(x, inputs, per_token)
-        return y.requires_grad_() if self.training and not y.requires_grad else y  # a frozen stage is sent one too
+        if self.training and not y.requires_grad:  # a frozen stage is sent a gradient too
+            y.requires_grad_()
+        return y
 
     def _run_share(self, x: Any, inputs: LayerInputs) -> tuple[Tensor, LayerInputs]:
         """This stage's share of `hidden_states`. `check_source` has seen that method to do no more."""
@@ -150,7 +169,8 @@ class Stage(GPT):
         return x, inputs
 
     def _run_head(self, x: Tensor, inputs: LayerInputs, per_token: bool) -> Tensor:
-        head, targets = self.head, inputs.targets
+        head = self.head
+        targets = inputs.targets
         if targets is None:
             return last_logits(head, x, ends_in_matmul(head)).float().contiguous()
         if per_token:
@@ -159,8 +179,15 @@ class Stage(GPT):
             return self.head_loss(head, x, targets, skip_unlabelled=self.skip_unlabelled)
         if hasattr(head, "loss"):
             return own_head_loss(head, x, inputs, self.loss_scale, self.z_loss)
-        options = {"scale": self.loss_scale, "softmax": self.softmax, "z_loss": self.z_loss}
-        return self.head_loss(head, x, targets, skip_unlabelled=self.skip_unlabelled, **options)
+        return self.head_loss(
+            head,
+            x,
+            targets,
+            scale=self.loss_scale,
+            softmax=self.softmax,
+            z_loss=self.z_loss,
+            skip_unlabelled=self.skip_unlabelled,
+        )
 
     def pack(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         """One tensor for the next stage, so that one send carries it and one gradient comes back."""
@@ -186,25 +213,32 @@ class Stage(GPT):
         shape = shapes[0] if len(shapes) == 1 else [sum(shape.numel() for shape in shapes)]
         return torch.empty(shape, dtype=self.residual_dtype, device=device)
 
+    def noise_for(self, ids: Tensor) -> Tensor:
+        """A stand-in for the message that this stage gets with these ids."""
+        if not self.received:
+            return ids
+        return self.new_message(self.received, ids.device).normal_()
+
+
+Stages = dict[int, Stage]  # a rank's, by their index in the pipeline
+
 
 def split(model: GPT, cuts: Sequence[int], dtype: torch.dtype) -> list[Stage]:
     """Cut the model into stages. A cut inside a block that is hooked or replaced moves to that block's edge."""
     cuts = list(cuts)
     for index, cut in enumerate(cuts[1:-1], 1):
-        if cut % 2 == 0 and not _can_cut(model.blocks[cut // 2 - 1]):
-            edges = [edge for edge in (cut + 1, cut - 1) if max(cuts[index - 1], 1) < edge < cuts[index + 1]]
-            if not edges:
-                raise UserError(
-                    f"block {cut // 2 - 1} is hooked or replaced, so two stages can't share it. Lower --pp."
-                )
-            cuts[index] = edges[0]
+        layer = cut // 2 - 1  # an even cut follows this block's attention
+        if cut % 2 == 1 or _can_cut(model.blocks[layer]):
+            continue
+        if cut + 1 < cuts[index + 1]:
+            cuts[index] += 1
+        elif cut - 1 > max(cuts[index - 1], 1):
+            cuts[index] -= 1
+        else:
+            raise UserError(f"block {layer} is hooked or replaced, so two stages can't share it. Lower --pp.")
     return [Stage(model, range(start, stop), dtype) for start, stop in pairwise(cuts)]
 
 
 def _can_cut(block: nn.Module) -> bool:
     """Whether the block does no more than its two halves would."""
     return is_stock(block, Block) and is_plain_block(block)
-
-
-def _has_halves(block: nn.Module) -> bool:
-    return type(block) is HalfBlock or is_plain_block(block)

@@ -6,10 +6,13 @@ the heads or of the MLP's width, and reduce-scatters the output. The embedding a
 DTensor moves the activations. The weights are plain shards, so that the kernels and fp8 run on them as they are.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -22,47 +25,70 @@ from argonne.model.lora import LoRALinear
 from argonne.parallel.context_parallel import repeat_heads
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import Placement, Placements, mix_in
+from argonne.parallel.stage import Stage
+
+Dims = dict[Tensor, int]  # along which each parameter is split
 
 
-def apply_tp(stage: Any, mesh: Mesh, splits_vocabulary: bool) -> Placements:
-    by_output, by_input = (Placement(mesh.replica_group, mesh.tp_group, dim) for dim in (0, 1))
-    placements: Placements = {}
+def apply_tp(stage: Stage, mesh: Mesh, splits_vocabulary: bool) -> Placements:
+    dims: Dims = {}
     for sublayer in stage.modules():
         if isinstance(sublayer, Attention):
-            columns, row = [sublayer.query], sublayer.output
-            if stage.config.n_kv_head % mesh.tp == 0:
-                columns += [sublayer.key, sublayer.value]
-            else:
-                vars(sublayer)["attend"] = partial(_attend_with_own_heads, mesh, sublayer.attend)
-            if isinstance(sublayer, FastAttention):
-                mix_in(sublayer, _GatheredTokens, mesh=mesh)
-                if sublayer.value_table is not None and sublayer.value in columns:
-                    placements[sublayer.value_table.weight] = by_input
+            dims |= _split_attention(sublayer, mesh, splits_keys=stage.config.n_kv_head % mesh.tp == 0)
         elif isinstance(sublayer, MLP):
-            columns, row = list(filter(None, (sublayer.gate, sublayer.up))), sublayer.down
-        else:
-            continue
-        mix_in(sublayer.norm, _SequenceParallel, mesh=mesh)
-        mix_in(row, _RowParallel, mesh=mesh)
-        for column in columns:
-            b = column.adapter.b if isinstance(column, LoRALinear) else None
-            placements |= {tensor: by_output for tensor in (column.weight, column.bias, b) if tensor is not None}
-        a = row.adapter.a if isinstance(row, LoRALinear) else None
-        placements |= {tensor: by_input for tensor in (row.weight, a) if tensor is not None}
+            columns = list(filter(None, [sublayer.gate, sublayer.up]))
+            dims |= _split_linears(sublayer.norm, columns, sublayer.down, mesh)
+    if splits_vocabulary:
+        dims |= _split_vocabulary(stage, mesh)
+    return {parameter: Placement(mesh.replica_group, mesh.tp_group, dim) for parameter, dim in dims.items()}
 
+
+def _split_attention(attention: Attention, mesh: Mesh, splits_keys: bool) -> Dims:
+    columns = [attention.query]
+    if splits_keys:
+        columns += [attention.key, attention.value]
+    else:
+        vars(attention)["attend"] = partial(_attend_with_own_heads, mesh, attention.attend)
+    dims = _split_linears(attention.norm, columns, attention.output, mesh)
+    if isinstance(attention, FastAttention):
+        mix_in(attention, _GatheredTokens, mesh=mesh)
+        if splits_keys and attention.value_table is not None:
+            dims[attention.value_table.weight] = 1
+    return dims
+
+
+def _split_linears(norm: nn.Module, columns: list[Any], row: Any, mesh: Mesh) -> Dims:
+    """The column-parallel layers are split by their outputs, and the row-parallel one by its inputs."""
+    mix_in(norm, _SequenceParallel, mesh=mesh)
+    mix_in(row, _RowParallel, mesh=mesh)
+    dims = {row.weight: 1}
+    if isinstance(row, LoRALinear):
+        dims[row.adapter.a] = 1
+    for column in columns:
+        dims[column.weight] = 0
+        if column.bias is not None:
+            dims[column.bias] = 0
+        if isinstance(column, LoRALinear):
+            dims[column.adapter.b] = 0
+    return dims
+
+
+def _split_vocabulary(stage: Stage, mesh: Mesh) -> Dims:
     vocab = stage.config.vocab_size
-    width = -(-vocab // mesh.tp)
-    own = range(vocab)[mesh.tp_rank * width :][:width]
-    if splits_vocabulary and stage.embedding:
-        mix_in(stage.embedding.tokens, _VocabParallel, mesh=mesh, first=own.start)
-        placements[stage.embedding.tokens.weight] = by_output
-    if splits_vocabulary and stage.head:
+    width = math.ceil(vocab / mesh.tp)
+    first = mesh.tp_rank * width
+    dims = {}
+    if stage.embedding:
+        mix_in(stage.embedding.tokens, _VocabParallel, mesh=mesh, first=first)
+        dims[stage.embedding.tokens.weight] = 0
+    if stage.head:
         mix_in(stage.head.output, _GatheredLogits, mesh=mesh, width=width, vocab=vocab)
-        placements[stage.head.output.weight] = by_output
-        stage.softmax = partial(_softmax, mesh, own.start, len(own))
-        stage.head_loss = partial(_head_loss, mesh, softmax=stage.softmax, rows=chunk_rows(width, mesh.on_gpu))
+        dims[stage.head.output.weight] = 0
+        stage.softmax = partial(_softmax, mesh, first, min(width, vocab - first))
+        rows = chunk_rows(width, mesh.device.type == "cuda")
+        stage.head_loss = partial(_head_loss, mesh, softmax=stage.softmax, rows=rows)
         stage.head_logprobs = partial(_head_logprobs, mesh)
-    return placements
+    return dims
 
 
 def _gather(x: Tensor, mesh: Mesh) -> Tensor:
@@ -101,8 +127,11 @@ class _RowParallel(nn.Module):
     bias = None  # hides the parameter from the matmul, which would add it once on each rank
 
     def forward(self, x: Tensor) -> Tensor:
-        y, bias = _scatter(super().forward(x), self.mesh), self._parameters["bias"]
-        return y if bias is None else y + bias.to(y.dtype)
+        y = _scatter(super().forward(x), self.mesh)
+        bias = self._parameters["bias"]
+        if bias is None:
+            return y
+        return y + bias.to(y.dtype)
 
 
 class _VocabParallel(nn.Embedding):
@@ -124,12 +153,14 @@ class _GatheredLogits(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         logits = super().forward(x)
-        logits = F.pad(logits, (0, self.width - logits.shape[1]))
-        return Placement(shards=self.mesh.tp_group, dim=1).gather(logits)[:, : self.vocab].contiguous()
+        logits = F.pad(logits, (0, self.width - logits.shape[1])).contiguous()
+        shards = [torch.empty_like(logits) for _ in range(self.mesh.tp)]
+        dist.all_gather(shards, logits, self.mesh.tp_group)
+        return torch.cat(shards, dim=1)[:, : self.vocab].contiguous()
 
 
 def _attend_with_own_heads(
-    mesh: Mesh, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any
+    mesh: Mesh, attend: Callable, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any
 ) -> Tensor:
     """Key and value heads that don't divide among the ranks are computed by all, and each takes those that it needs."""
     k, v = (repeat_heads(x, mesh.tp).chunk(mesh.tp, dim=1)[mesh.tp_rank] for x in (k, v))

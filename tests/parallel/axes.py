@@ -1,6 +1,7 @@
 """Run by each of four real workers, for test_axes.py: models under tensor, context and expert parallelism."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -165,8 +166,9 @@ def run(case, control, meshes, folder):
     engine, steps = engine_for(case, control, meshes), []
     shards, owned = engine.gradients.shards, engine.gradients.owned
     optimizer = Optimizer(shards, MUON, engine.mesh, engine.plan, engine.config.value_tables)
+    recorded = Collectives()
     for step in (1, 2):
-        with Collectives(step == 2 and not engine.plan.compile) as recorded:
+        with recorded if step == 2 else nullcontext():
             steps += [*engine.forward_backward(batch_for(step), 4.0), *engine.added_losses().values()]
             optimizer.step(0.003, 4.0)
             engine.refresh_weights()
@@ -184,25 +186,23 @@ def run(case, control, meshes, folder):
     for kind, tensors in ("weights", weights | engine.untrained_tensors()), ("optimizer", optimizer.state_dict(owned)):
         save_file({key: t.clone() for key, t in tensors.items()}, folder / f"{kind}-{control.rank}.safetensors")
     results = {"steps": steps, "logprobs": logprobs.tolist(), "logits": logits.tolist(), "calls": recorded.calls}
-    return results | {"held": sum(map(_held, engine.tensors.values())), "fallbacks": engine.failed_speedups()}
-
-
-def _held(tensor):
-    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel()
+    return results | {
+        "held": sum(shard.weight.numel() for shard in engine.held.values()),
+        "fallbacks": engine.failed_speedups(),
+    }
 
 
 class Collectives(TorchDispatchMode):
     """Records each collective with the ranks of its group. The real calls still run."""
 
-    def __init__(self, on):
+    def __init__(self):
         super().__init__()
-        self.on, self.calls = on, []
+        self.calls = []
 
-    def __enter__(self):
-        return super().__enter__() if self.on else self
-
-    def __exit__(self, *error):
-        return super().__exit__(*error) if self.on else None
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Compiled code then stays compiled, and this sees the collectives that it calls."""
+        return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor for kind in types):

@@ -45,7 +45,7 @@ def test_replayed_steps_are_ordinary_steps_though_the_batch_lr_and_loss_scale_ch
 
 def graphed_stage(slots, split_wgrads, on_block_done=None):
     engine = alone(cuda_graphs=True)
-    examples = *[torch.from_numpy(BATCH.inputs)] * 2, torch.from_numpy(BATCH.targets), None
+    examples = *[torch.from_numpy(BATCH.inputs)] * 2, torch.from_numpy(BATCH.targets)
     return GraphedStage(engine.stages[0], examples, engine.gradients.flat, slots, split_wgrads, on_block_done)
 
 

@@ -122,8 +122,8 @@ def count_a_step(config, plan, rank, batch_size, recipe):
 
 @pytest.fixture
 def join_fake_group(monkeypatch):
-    new_group = dist.new_group
-    monkeypatch.setattr(dist, "new_group", lambda members, *_: new_group(members))
+    new_groups = dist.new_subgroups_by_enumeration
+    monkeypatch.setattr(dist, "new_subgroups_by_enumeration", lambda groups, *_: new_groups(groups))
     monkeypatch.setattr("weakref.getweakrefs", lambda _: [])  # else swap_tensors refuses a fake tensor
     # A GPU's attention and loss, which don't loop over small blocks.
     monkeypatch.setattr("argonne.parallel.parallelize.cpu_attention", partial(F.scaled_dot_product_attention))
