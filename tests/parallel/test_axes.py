@@ -62,7 +62,7 @@ def test_the_ranks_parts_join_to_one_process_s_checkpoint(case, workers, folder)
 def test_collectives_match_and_cannot_deadlock(case, workers):
     """As NCCL needs: replay each rank's calls in order, letting one pass only when its whole group has reached it."""
     queues = [deque(worker[str(case)]["calls"]) for worker in workers]
-    assert all(queues) or case.plan.get("compile")
+    assert all(queues)
     while any(queues):
         heads = [queue[0] if queue else None for queue in queues]
         ready = [call for call in heads if call and all(heads[rank] == call for rank in call[0])]
