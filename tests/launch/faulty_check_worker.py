@@ -4,16 +4,18 @@ import os
 import runpy
 
 import torch.distributed as dist
+from torch.distributed import fsdp
 
-from argonne.parallel import gradients, parallelize
+from argonne.parallel import gradients
 
 
-def apply_fsdp(module, plan, mesh, placements):
+def die_or_shard(*arguments, fully_shard=fsdp.fully_shard, **options):
     if dist.get_rank() == 1:
         os._exit(7)
+    return fully_shard(*arguments, **options)
 
 
 if __name__ == "__main__":
     gradients.Gradients._reduce_down_to = lambda self, layer: None
-    parallelize.apply_fsdp = apply_fsdp
+    fsdp.fully_shard = die_or_shard
     runpy.run_module("argonne.check.worker", run_name="__main__")
