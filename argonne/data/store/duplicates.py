@@ -46,8 +46,7 @@ class Repeats:
     bits: np.ndarray
 
     def count(self) -> int:
-        starts = range(0, len(self.table), BLOCK_DOCUMENTS)
-        return sum(int(self.mask(start, BLOCK_DOCUMENTS).sum()) for start in starts)
+        return int.from_bytes(self.bits.data, "big").bit_count()
 
     def mask(self, start: int, count: int) -> np.ndarray:
         return np.unpackbits(self.bits[start // 8 :], count=count).view(bool)

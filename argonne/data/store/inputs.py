@@ -32,9 +32,11 @@ def with_validation_splits(options: DataOptions, known: BatchSource | None, vers
     """Without --val-data, if every --data item is a folder with a validation split, those are the validation data."""
     if options.val_data or version == 1:
         return options
-    items = options.data or ()
-    found = known.val_sources if known else all(not is_token_store(at) and has_validation_split(at) for at in items)
-    return replace(options, val_data=options.data) if found else options
+    if known:
+        has_splits = bool(known.val_sources)
+    else:
+        has_splits = all(not is_token_store(item) and has_validation_split(item) for item in options.data or ())
+    return replace(options, val_data=options.data) if has_splits else options
 
 
 def find_inputs(

@@ -28,7 +28,7 @@ from tests.data.samples import (
 
 pytestmark = pytest.mark.usefixtures("cache")
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/store-v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures/store-v1"
 
 
 def test_the_summary_covers_all_the_input(tmp_path):
@@ -74,7 +74,7 @@ def test_runs_that_share_a_cache_do_the_work_once_and_without_heavy_imports(tmp_
         "print(prepare_corpus(DataOptions(data=(sys.argv[1],)))[0].fingerprint);"
         "assert not {'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
     )
-    command, root = [sys.executable, "-c", script, path], Path(__file__).parents[2]
+    command, root = [sys.executable, "-c", script, path], Path(__file__).parents[3]
     runs = [
         subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in "ab"
     ]
