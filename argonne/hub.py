@@ -78,7 +78,7 @@ def _fetch_model(repo: str, patterns: list[str], revision: str | None) -> str:
         raise UserError(f"{_no_such_path(repo)} For the Hub's model of this name, write {repo}@main.")
 
     name = f"{repo}@{revision}" if revision else repo
-    failure = _probe(repo, revision, "model")
+    failure = _probe(repo, revision)
     if failure and cached:
         return cached
     if failure:
@@ -164,7 +164,7 @@ def _open_dataset(item: str) -> Iterator[tuple[Any, str]]:
     split = split or "train"
     with ExitStack() as stack:
         _silence_datasets(stack)
-        failure = _probe(repo, revision, "dataset") if repo else None
+        failure = _probe(repo, revision, repo_type="dataset", expand=["sha"]) if repo else None
         if isinstance(failure, errors.RevisionNotFoundError):
             raise _explain(f"{repo}@{revision}", failure)
         if failure:  # `datasets` itself would retry for minutes
@@ -236,14 +236,14 @@ def _silence_datasets(stack: ExitStack) -> None:
         stack.callback(datasets.enable_progress_bars)
 
 
-def _probe(repo: str, revision: str | None, kind: str) -> Exception | None:
+def _probe(repo: str, revision: str | None, **query: Any) -> Exception | None:
     """Ask the Hub about a repo. Returns the error, or None if the Hub answered."""
     from huggingface_hub import HfApi
 
     api = HfApi()
     if time.monotonic() < _silent_until.get(api.endpoint, 0):
         return TimeoutError(f"no answer in {PATIENCE_S:g} s")
-    ask = partial(api.repo_info, repo, revision=revision, repo_type=kind, timeout=2 * PATIENCE_S, expand=["sha"])
+    ask = partial(api.repo_info, repo, revision=revision, timeout=2 * PATIENCE_S, **query)
     try:
         within(PATIENCE_S, ask)
     except Exception as error:  # the client's transport, and with it the errors' class, differs between versions

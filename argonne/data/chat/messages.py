@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from argonne.data.chat.template import PLACEHOLDER, Arguments, Message, Tools
@@ -141,7 +142,7 @@ def _not_text(value: Any, name: str) -> UserError:
     return UserError(f"{name} must be text, but is {str(value)[:60]}. Only text can be trained on.")
 
 
-def _parts(content: list[Any], *types: str) -> list[dict[str, Any]]:
+def _parts(content: Iterable[Any], *types: str) -> list[dict[str, Any]]:
     return [part for part in content if isinstance(part, dict) and part.get("type") in types]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from importlib import resources
-from itertools import product
+from itertools import product, starmap
 from typing import Any, NoReturn
 
 import jinja2
@@ -39,9 +39,10 @@ CALL = {
     "content": "",
     "tool_calls": [{"id": "abcdefghi", "type": "function", "function": _FUNCTION}],
 }
+_SCHEMA = {"name": "look", "description": "", "parameters": {"type": "object", "properties": {}}}
+_TOOL = {"type": "function", "function": _SCHEMA}
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone surrogate: JSON can escape one, but tokenizers reject it
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 _BARE = {"post_processor": None, "padding": None, "truncation": None}  # a post-processor would trim the offsets
 
 
@@ -114,47 +115,56 @@ class Template:
     """
 
     def __init__(self, tokenizer: Tokenizer, now: datetime | None = None, convert: bool = True) -> None:
-        sources = (tokenizer.chat_template or default_template(), tool_use_template(tokenizer))
-        self._compiled = _compile(sources[0], now)
-        self._for_tools = _compile(sources[1], now) if sources[1] else self._compiled
-        trees = (self._compiled.environment.parse(source) for source in sources if source)
-        self._names = {node.name for tree in trees for node in tree.find_all(nodes.Name) if node.ctx == "load"}
-        self._key = secrets.token_hex(8)
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.definition) | _BARE))
-        self._backend.encode_special_tokens = True
-        # Some tokenizers have their begin and end tokens as plain vocabulary, which no text would encode to.
-        plain = {tokenizer.begin_id, tokenizer.end_id}.difference(self._backend.get_added_tokens_decoder())
-        self._backend.add_special_tokens([self._backend.id_to_token(id_) for id_ in plain if id_ is not None])
-        self.added = self._backend.get_added_tokens_decoder()
-        self._variables = own_tokens(tokenizer)
+        environment = _environment(now)
+        self._names: set[str] = set()  # of the variables that it reads
+        self._compiled = self._compile(environment, tokenizer.chat_template or default_template())
+        self._for_tools = self._compiled
+        if source := tool_use_template(tokenizer):
+            self._for_tools = self._compile(environment, source)
+        self._variables = {"tools": None, "documents": None} | own_tokens(tokenizer)
 
+        self._key = secrets.token_hex(8)
+        self._backend = _bare_backend(tokenizer)
+        self.added = self._backend.get_added_tokens_decoder()
         special = {id_: token for id_, token in self.added.items() if token.special}
         longest_first = sorted((token.content for token in special.values()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._stray_key = re.compile(f"{self._key}(?!{self._special.pattern})")
+        self._real_ids = self._add_keyed_tokens(special, tokenizer.vocab_size)
+
+        self._format = _MessageFormat()
+        if convert:
+            self._format = max(starmap(_MessageFormat, product((False, True), repeat=3)), key=self._try_format)
+
+    def _compile(self, environment: jinja2.Environment, source: str) -> jinja2.Template:
+        try:
+            tree = environment.parse(source)
+            self._names |= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            return environment.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"line {error.lineno} of the chat template is not valid Jinja: {error.message} "
+                "Correct it, or pass --chat-template default."
+            ) from error
+
+    def _add_keyed_tokens(self, special: dict[int, tokenizers.AddedToken], vocab_size: int) -> np.ndarray:
+        """Add each special token with the key before it. Returns the real id for each of the backend's ids."""
         # New ids start at the count of tokens, which is an id in use if the vocabulary has gaps.
-        gaps = tokenizer.vocab_size - self._backend.get_vocab_size()
+        gaps = vocab_size - self._backend.get_vocab_size()
         self._backend.add_tokens([f"{self._key}gap{number}" for number in range(gaps)])
         self._backend.add_tokens([_with_content(token, self.token_text(id_)) for id_, token in special.items()])
         id_of = {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items()}
         aliases = [id_of[self.token_text(id_)] for id_ in special]
-        self._real_ids = np.arange(max([tokenizer.vocab_size, *aliases]) + 1)
-        self._real_ids[aliases] = list(special)
+        real_ids = np.arange(max([vocab_size, *aliases]) + 1)
+        real_ids[aliases] = list(special)
+        return real_ids
 
-        self._format = _MessageFormat()
-        if convert:
-            self._choose_format()
-
-    def _choose_format(self) -> None:
-        """Choose the first format in which the template renders an answer, and if possible a tool call too."""
-        tools = [{"type": "function", "function": {"name": "look", "description": "", "parameters": _NO_PARAMETERS}}]
-        scores = {}
-        for flags in product((False, True), repeat=3):
-            self._format = _MessageFormat(*flags)
-            called = self.try_render([QUESTION, CALL], {"tools": tools})
-            # Python's repr of a dict, which is no JSON, escapes the placeholder.
-            scores[self._format] = (PLACEHOLDER in self.try_render([QUESTION, ANSWER]), PLACEHOLDER in called)
-        self._format = max(scores, key=scores.__getitem__)
+    def _try_format(self, message_format: _MessageFormat) -> tuple[bool, bool]:
+        """Switch to a format, and say whether the template then renders an answer, and a tool call."""
+        self._format = message_format
+        answered = self.try_render([QUESTION, ANSWER])
+        called = self.try_render([QUESTION, CALL], {"tools": [_TOOL]})
+        return PLACEHOLDER in answered, PLACEHOLDER in called  # a dict's repr, which is no JSON, escapes it
 
     def reads(self, variable: str) -> bool:
         return variable in self._names
@@ -171,7 +181,7 @@ class Template:
         self, messages: list[Message], variables: Variables | None = None, *, prompt: bool = False, delimiter: str = ""
     ) -> str:
         """Render to text. `prompt` adds the generation prompt; `delimiter` surrounds each `{% generation %}` block."""
-        given = {"tools": None, "documents": None} | self._variables | self._keyed(variables or {})
+        given = self._variables | self._keyed(variables or {})
         try:
             text = (self._for_tools if given["tools"] else self._compiled).render(
                 given,
@@ -218,6 +228,15 @@ class Template:
         return value
 
 
+def _bare_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.definition) | _BARE))
+    backend.encode_special_tokens = True
+    # Some tokenizers have their begin and end tokens as plain vocabulary, which no text would encode to.
+    plain = {tokenizer.begin_id, tokenizer.end_id}.difference(backend.get_added_tokens_decoder())
+    backend.add_special_tokens([backend.id_to_token(id_) for id_ in plain if id_ is not None])
+    return backend
+
+
 def _with_content(token: tokenizers.AddedToken, content: str) -> tokenizers.AddedToken:
     return tokenizers.AddedToken(
         content, single_word=token.single_word, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
@@ -251,18 +270,12 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _compile(source: str, now: datetime | None = None) -> jinja2.Template:
-    """Compile a template as transformers does, in Jinja's sandbox because templates come with downloads."""
+def _environment(now: datetime | None) -> jinja2.Environment:
+    """What transformers gives a template, in Jinja's sandbox because templates come with downloads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: (now or datetime.now()).strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(
-            f"line {error.lineno} of the chat template is not valid Jinja: {error.message} "
-            "Correct it, or pass --chat-template default."
-        ) from error
+    return environment

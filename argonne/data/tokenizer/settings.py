@@ -40,15 +40,13 @@ def read_tokenizer_config(folder: Path) -> Settings:
     settings = read_json(folder / "tokenizer_config.json")
     older = read_json(folder / "special_tokens_map.json")
     settings = older | settings if "added_tokens_decoder" in settings else settings | older  # transformers' precedence
-    return {
-        name: _as_text(value) if name.endswith(("_token", "_tokens")) else value for name, value in settings.items()
-    }
+    return settings | {name: _as_text(settings[name]) for name in settings if name.endswith(("_token", "_tokens"))}
 
 
 def _as_text(tokens: Any) -> Any:
     if isinstance(tokens, dict):
-        return tokens["content"] if "content" in tokens else {name: _as_text(token) for name, token in tokens.items()}
-    return [_as_text(token) for token in tokens] if isinstance(tokens, list) else tokens
+        return tokens.get("content", {name: _as_text(token) for name, token in tokens.items()})
+    return list(map(_as_text, tokens)) if isinstance(tokens, list) else tokens
 
 
 def read_stop_ids(folder: Path) -> list[int]:
@@ -66,9 +64,10 @@ def _as_list(value: Any) -> list[Any]:
 
 def named_tokens(settings: Settings) -> dict[str, str]:
     """The special tokens that have a name, such as `unk_token`. transformers gives them to a chat template."""
-    extra = settings.get("extra_special_tokens")
     named = {name: token for name, token in settings.items() if name.endswith("_token")}
-    named |= extra if isinstance(extra, dict) else {}
+    extra = settings.get("extra_special_tokens")
+    if isinstance(extra, dict):
+        named |= extra
     return {name: token for name, token in named.items() if isinstance(token, str) and name.isidentifier()}
 
 
@@ -180,7 +179,8 @@ def _rebind(template: str | None, tokenizer: Tokenizer, for_transformers: bool) 
     """
     for name, token in named_tokens(json.loads(tokenizer.tokenizer_config)).items():
         if template and name not in own_tokens(tokenizer) and re.search(rf"\b{name}\b", template):
-            defined, blank = set_statement(name, token), set_statement(name, "")
+            defined = set_statement(name, token)
+            blank = set_statement(name, "")
             old, new = (defined, blank) if for_transformers else (blank, defined)
             template = template.replace(old, "", 1) if old in template else new + template
     return template

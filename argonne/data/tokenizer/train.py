@@ -107,22 +107,21 @@ def sample_text(files: Sequence[File], reading: ReadOptions, held_out: HeldOut, 
     sizes = [stored_size(file) for file in chosen]
     if reading.is_shard or sum(sizes) * len(files) / len(chosen) <= READ_WHOLE_BYTES:
         return _sample_all(read_chunks(files, reading, None), held_out, chars)
+    texts: list[str] = []
+    for file, size in zip(chosen, sizes, strict=True):
+        share = size / sum(sizes)
+        points = round(_SAMPLE_POINTS * share) if is_local else 1
+        texts += _sample_file(file, reading, int(chars * share), points)
     total, _ = estimate_size(files, reading, None)
-    shares = [size / sum(sizes) for size in sizes]
-    texts = [
-        text
-        for file, share in zip(chosen, shares, strict=True)
-        for text in _sample_file(
-            file, reading, int(chars * share), max(1, round(_SAMPLE_POINTS * share)) if is_local else 1
-        )
-    ]
     return texts, total
 
 
 def _sample_all(chunks: Iterable[Chunk], held_out: HeldOut, chars: int) -> tuple[list[str], int]:
     """Read everything but the validation text, dropping every other chunk whenever the sample grows too large."""
-    selector, texts = ValSelector(), []
-    size, stride, count = 0, 1, 0
+    selector = ValSelector()
+    texts = []
+    size = count = 0
+    stride = 1
     for chunk in chunks:
         if selector.select(chunk.size) and held_out == "passages":
             continue
@@ -131,7 +130,8 @@ def _sample_all(chunks: Iterable[Chunk], held_out: HeldOut, chars: int) -> tuple
             size += chunk.size
         count += 1
         if size > chars and len(texts) > 1:
-            texts, stride = texts[::2], 2 * stride
+            texts = texts[::2]
+            stride *= 2
             size = sum(map(len, texts))
     margin = 2 * size // MAX_VAL_SHARE  # generous, since the validation split is measured in tokens, not yet known
     if held_out == "start":
@@ -149,7 +149,10 @@ def _between(texts: list[str], start: int, stop: int) -> list[str]:
 
 def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> Iterator[str]:
     """Read about `chars` characters in all, from evenly spaced points of one file."""
-    offsets = _offsets(file, points, reading.encoding)
+    offsets = [0]
+    if points > 1:
+        length = _seekable_length(file, reading.encoding)
+        offsets = sorted({point * length // points for point in range(points)})
     quota = chars // len(offsets) + 1
     for offset in offsets:
         lenient = replace(reading, skip_bad_rows=reading.skip_bad_rows or offset > 0)  # it may start mid-line
@@ -159,18 +162,18 @@ def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> I
             break
 
 
-def _offsets(file: File, points: int, encoding: str | None) -> list[int]:
-    """Evenly spaced offsets, or only 0 if reading can't start in the middle of this file."""
-    file_format, length = format_of(file), 0
-    if points > 1 and file_format in ("arrow", "parquet"):
+def _seekable_length(file: File, encoding: str | None) -> int:
+    """The range of offsets at which reading can start: a table's rows, a plain file's bytes, or else 0."""
+    file_format = format_of(file)
+    if file_format in ("arrow", "parquet"):
         from argonne.data.readers.arrow import count_rows
 
-        length = count_rows(file)
-    elif points > 1 and file_format in ("text", "json", "jsonl"):
+        return count_rows(file)
+    if file_format in ("text", "json", "jsonl"):
         with open_text(file, SkipCounter(quiet=True), encoding) as source:
             if source.expansion() == 1 and (file_format == "text" or has_lines(source)):
-                length = stored_size(file)
-    return sorted({point * length // points for point in range(points)})
+                return stored_size(file)
+    return 0
 
 
 def _text(chunk: Chunk) -> str:
