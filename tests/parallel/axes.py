@@ -205,7 +205,7 @@ class Collectives(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         names = [argument.name for argument in func._schema.arguments]
         if "process_group" in names and func._opname not in ("send", "recv_"):
