@@ -205,7 +205,8 @@ def test_a_remedy_works(work, run, flags, given, said, remedy):
 
 @pytest.mark.parametrize("remedy", ["repair", "skip"])
 def test_a_stream_goes_on_from_the_step_where_it_met_a_broken_row(work, monkeypatch, remedy):
-    for name in ("stream.WINDOW_CHARS", "stream._PLANNING_CHARS", "tokenize._HEAD_CHARS", "tokenize.BATCH_CHARS"):
+    sizes = "stream.WINDOW_CHARS", "stream._PLANNING_CHARS", "store.tokenize._HEAD_CHARS", "store.tokenize.BATCH_CHARS"
+    for name in sizes:
         monkeypatch.setattr(f"argonne.data.{name}", 500)
     records = [{"text": f"{number}: {line}"} for number in range(5) for line in LINES]
     rows("d.jsonl", records)()
