@@ -49,6 +49,8 @@ class TrainModule:
         self.rank = mesh.control.rank
         self.logger = logger
         self.plugin = job.plugin.functions if job.plugin else Functions()
+        # The command has tried only a plugin's model. Every rank has the same source, so one tries that.
+        self._in_turn = self.control.broadcast_object(self.rank == 0 and check_source(job.config, job.plan.pp > 1))
         self.load(job.checkpoint)
 
     @property
@@ -161,7 +163,6 @@ class TrainModule:
         mesh = self.mesh
         make_optimizer = self.plugin.make_optimizer
         model = build_model(job.config, job.tuning, recipe.seed, self.plugin.edit_model)
-        in_turn = check_source(job.config, job.plan.pp > 1)  # the command has tried only a plugin's model
         tables = table_names(model)
         self.causal = model.causal
 
@@ -169,7 +170,7 @@ class TrainModule:
             return bool(make_optimizer) or uses_muon(recipe, name, parameter, tables)
 
         self.engine = Engine(
-            model, job.plan, mesh, weights, recipe.seed, is_unsplit, recipe.z_loss, bool(job.plugin), in_turn
+            model, job.plan, mesh, weights, recipe.seed, is_unsplit, recipe.z_loss, bool(job.plugin), self._in_turn
         )
         self.expert_load = ExpertLoad(self.named_modules(), mesh)
         shards = self.engine.gradients.shards

@@ -115,6 +115,12 @@ def test_a_cool_down_starts_at_the_branch(parent, better, tmp_path):
     assert (recipe.lr_at(8), recipe.lr_at(9)) == (0.01, 0.005)
 
 
+def test_a_branch_is_warned_of_text_that_it_would_learn_by_heart_and_a_resume_is_not(fifth, better, tmp_path, capsys):
+    for warned in (True, False):
+        begin(tmp_path, branch_from=fifth, data=[better], epochs=50, checkpoint_every=0)
+        assert ("better.txt 50 times" in capsys.readouterr().err) == warned
+
+
 def test_a_longer_context_keeps_the_tokens_a_step_and_gets_yarn(fifth, tmp_path):
     job = begin(tmp_path / "a", branch_from=fifth, block_size=112)
     assert (job.recipe.batch_size, job.config.block_size, job.config.rope_scaling) == (1, 112, Yarn(7.0, 16))
