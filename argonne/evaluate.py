@@ -18,7 +18,6 @@ from argonne.records import Given, Paths
 
 if TYPE_CHECKING:
     from argonne.batch import Batch
-    from argonne.inference.scores import Score
 
 BATCH_TOKENS = 4096
 
@@ -88,36 +87,36 @@ def main(argv: list[str] | None = None) -> int:
         warn(f"the model's context is {context}, so it has not been trained on the later positions.")
         model.config = replace(model.config, block_size=block_size)
     batch_tokens = options.batch_size * block_size if options.batch_size else BATCH_TOKENS
-    results: dict[str, Any] = {} if model.causal else {"causal": False}
-    if not model.causal and not options.json:
-        print(NOT_CAUSAL)
+    results: dict[str, Any] = {}
+
+    def show(line: str) -> None:
+        if not options.json:
+            print(printable(line), flush=True)
+
+    if not model.causal:
+        results["causal"] = False
+        show(NOT_CAUSAL)
     if options.data:
         batches = scoring_batches(data, tokenizer, block_size, max(batch_tokens // block_size, 1))
-        results |= _text_results(score(model, tokenizer, _with_progress(batches)), show=not options.json)
+        total = score(model, tokenizer, _with_progress(batches))
+        if not math.isfinite(total.loss):
+            warn("the loss is not finite. The model has diverged, or it overflows in this --precision.")
+        means = total.metrics()
+        show(f"loss           {means['val_loss']:.4f}")
+        show(f"perplexity     {means['val_ppl']:.2f}")
+        show(f"bits per byte  {means['val_bpb']:.4f}")
+        show(f"scored         {total.tokens:,} tokens, {total.bytes:,} bytes")
+        results |= {name: value if math.isfinite(value) else None for name, value in means.items()}
+        results.update(tokens=total.tokens, bytes=total.bytes)
     for task in tasks:
         encoded = EncodedTask(task, tokenizer, block_size)
-        batches = encoded.batches(batch_tokens)
-        metrics = encoded.metrics(token_logprobs(model, batch) for batch in _with_progress(batches))
+        batches = _with_progress(encoded.batches(batch_tokens))
+        metrics = encoded.metrics(token_logprobs(model, batch) for batch in batches)
         results.setdefault("tasks", {})[task.name] = metrics
-        if not options.json:
-            print(printable(f"{task.name:<14} {describe_task(metrics)}"), flush=True)
+        show(f"{task.name:<14} {describe_task(metrics)}")
     if options.json:
         print(json.dumps(results))
     return 0
-
-
-def _text_results(result: "Score", show: bool) -> dict[str, float | None]:
-    """The text's part of `--json`. With `show` it is printed as lines."""
-    metrics = result.metrics()
-    if not math.isfinite(result.loss):
-        warn("the loss is not finite. The model has diverged, or it overflows in this --precision.")
-    if show:
-        print(f"loss           {metrics['val_loss']:.4f}")
-        print(f"perplexity     {metrics['val_ppl']:.2f}")
-        print(f"bits per byte  {metrics['val_bpb']:.4f}")
-        print(f"scored         {result.tokens:,} tokens, {result.bytes:,} bytes")
-    numbers = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    return numbers | {"tokens": result.tokens, "bytes": result.bytes}
 
 
 def _with_progress(batches: Iterable["Batch"]) -> Iterator["Batch"]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from argonne.errors import UserError
 from argonne.inference.sampling import Sampling
-from argonne.model.gpt import KVCache
+from argonne.model.kv_cache import KVCache
 
 # Takes ids, positions and the cache. Returns the last position's [batch, vocab] logits.
 Forward = Callable[[Tensor, Tensor | None, KVCache], Tensor]
@@ -46,13 +46,12 @@ def generate(
             cache = KVCache(min(ids.shape[1] + remaining, block_size))
         chosen = sampling.choose(forward(ids, positions, cache)[:, :vocab_size], generator)
         cache.length += ids.shape[1]
-        new_ids = chosen.tolist()
-        stopped = [was or id_ in stop_ids for was, id_ in zip(stopped, new_ids, strict=True)]
+        for index, id_ in enumerate(chosen.tolist()):
+            rows[index].append(id_)
+            stopped[index] |= id_ in stop_ids
         if all(stopped):
             return
-        yield [None if done else id_ for done, id_ in zip(stopped, new_ids, strict=True)]
-        for row, id_ in zip(rows, new_ids, strict=True):
-            row.append(id_)
+        yield [None if done else row[-1] for done, row in zip(stopped, rows, strict=True)]
         ids = chosen[:, None].to(device)
         if positions is not None:
             positions = positions[:, -1:] + 1

@@ -10,7 +10,8 @@ from argonne.errors import first_line
 from argonne.inference.generate import Forward
 from argonne.kernels import cuda_graph
 from argonne.model import fast, gpt
-from argonne.model.gpt import GPT, KVCache
+from argonne.model.gpt import GPT
+from argonne.model.kv_cache import KVCache
 from argonne.model.masks import dense_mask
 from argonne.model.parts import is_stock
 

@@ -16,7 +16,8 @@ from argonne.inference.graphed import can_capture, graphed_forward
 from argonne.inference.scores import Score
 from argonne.kernels.cross_entropy import ends_in_matmul, head_logprobs, head_loss, last_logits
 from argonne.kernels.decode import with_decode_kernels
-from argonne.model.gpt import GPT, KVCache
+from argonne.model.gpt import GPT
+from argonne.model.kv_cache import KVCache
 
 
 @contextmanager

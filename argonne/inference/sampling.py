@@ -46,7 +46,8 @@ def _nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     """The likeliest tokens that together reach `top_p`, and their indices. Rows that need fewer end in zeros."""
     # The tokens under this floor hold less than 1 - top_p between them, so they need no sorting.
     floor = (1 - top_p) / probabilities.shape[-1]
-    likeliest, indices = probabilities.topk(max(int((probabilities >= floor).sum(dim=-1).max()), 1))
+    count = int((probabilities >= floor).sum(dim=-1).max())
+    likeliest, indices = probabilities.topk(max(count, 1))
     return likeliest.masked_fill(likeliest.cumsum(dim=-1) - likeliest >= top_p, 0), indices
 
 

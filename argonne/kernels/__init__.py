@@ -2,19 +2,3 @@
 
 They are applied from outside, and only to modules that are unmodified.
 """
-
-from collections.abc import Callable
-from typing import Any
-
-import torch
-
-
-def define_op(function: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """Make a function `torch.ops.argonne.NAME`, which torch.compile runs whole. `fake` gives its result's shapes.
-
-    `torch.library.custom_op` would import the compiler into every eager run.
-    """
-    name = f"argonne::{function.__name__}"
-    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(name, "default", function)
-    torch.library.register_fake(name, fake)

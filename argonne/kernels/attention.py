@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from argonne.kernels import define_op
 from argonne.model.config import CPU_BLOCK, uses_blockwise_attention
+from argonne.model.custom_op import define_op
 from argonne.model.masks import MASK_BLOCK, MaskFunction, mask_rows
 
 

@@ -170,13 +170,9 @@ def last_logits(head: Any, x: Tensor, ends_in_matmul: bool) -> Tensor:
 
 def ends_in_matmul(head: nn.Module) -> bool:
     """Whether the head is `output(features(x))` and no more. An edit, such as a cap on the logits, must be run."""
-    return is_stock(head, Head) and same_code(Head.forward, _plain_forward)
+    return is_stock(head, Head) and same_code(Head.forward, lambda self, x: self.output(self.features(x)))
 
 
 def can_fuse(head: Any) -> bool:
     linear = ends_in_matmul(head) and is_stock(head.output, nn.Linear, FusedLinear, LinearWithRows)
     return linear and head.output.bias is None
-
-
-def _plain_forward(self: Head, x: Tensor) -> Tensor:
-    return self.output(self.features(x))

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from argonne.kernels import define_op
 from argonne.kernels.fused_linear import FusedLinear, accumulate_wgrad, run_or_defer
+from argonne.model.custom_op import define_op
 from argonne.model.experts import GroupedLinear, MoE
 from argonne.model.parts import same_code
 
@@ -89,12 +89,6 @@ class FusedMoE(MoE):
 
 def has_plain_gathers() -> bool:
     """Whether `MoE` moves rows by just the indexing that `FusedMoE` stands for. An edit to it must be run."""
-    return same_code(MoE.dispatch, _plain_dispatch) and same_code(MoE.combine, _plain_combine)
-
-
-def _plain_dispatch(self: MoE, h: Tensor, order: Tensor, slots: Tensor) -> Tensor:
-    return h[order // self.k]
-
-
-def _plain_combine(self: MoE, rows: Tensor, shares: Tensor, order: Tensor, slots: Tensor) -> Tensor:
-    return (rows[slots] * shares[..., None]).sum(dim=1)
+    if not same_code(MoE.dispatch, lambda self, h, order, slots: h[order // self.k]):
+        return False
+    return same_code(MoE.combine, lambda self, rows, shares, order, slots: (rows[slots] * shares[..., None]).sum(dim=1))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from argonne.kernels import define_op
 from argonne.kernels.fused_linear import FusedLinear, run_or_defer
+from argonne.model.custom_op import define_op
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2

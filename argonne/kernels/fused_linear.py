@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from argonne.kernels import define_op
+from argonne.model.custom_op import define_op
 
 Task = Callable[[], object]
 

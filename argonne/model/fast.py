@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from argonne.model.config import VALUE_SCALE, ArgonneConfig
-from argonne.model.gpt import GPT, Attention, Embedding, KVCache, LayerInputs
+from argonne.model.gpt import GPT, Attention, Embedding, LayerInputs
+from argonne.model.kv_cache import KVCache
 
 
 class Smear(nn.Module):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from argonne.errors import UserError
+from argonne.model.custom_op import define_op
 
 
 class AddedLoss(NamedTuple):
@@ -46,7 +47,7 @@ def add_loss(x: Tensor, per_token_loss: Tensor, name: str) -> Tensor:
     _require_per_token(per_token_loss, weights, f"the added loss {name!r}")
     loss = (per_token_loss.float() * weights).sum()
     if _pass.collected is None:
-        return torch.ops.argonne.add_loss(x, loss, name)
+        return torch.ops.argonne.inject_loss(x, loss, name)
     x = x.clone()
     _pass.collected.append(AddedLoss(name, loss, x))
     return x
@@ -98,7 +99,8 @@ def recomputation_contexts() -> tuple[AbstractContextManager[None], AbstractCont
     return nullcontext(), adding_losses(_pass.token_weights, recomputed=True)
 
 
-def _inject(x: Tensor, loss: Tensor, name: str) -> Tensor:
+def inject_loss(x: Tensor, loss: Tensor, name: str) -> Tensor:
+    """Passes `x` on. In the backward pass, `loss` gets a gradient of 1."""
     if not _pass.recomputed:
         record(name, loss)
     return x.clone()
@@ -108,8 +110,5 @@ def _inject_backward(ctx: Any, dx: Tensor) -> tuple[Tensor, Tensor, None]:
     return dx, dx.new_ones((), dtype=torch.float32), None
 
 
-# A custom op, so that torch.compile keeps its side effect.
-torch.library.define("argonne::add_loss", "(Tensor x, Tensor loss, str name) -> Tensor")
-torch.library.impl("argonne::add_loss", "default", _inject)
-torch.library.register_fake("argonne::add_loss", lambda x, loss, name: torch.empty_like(x))
-torch.library.register_autograd("argonne::add_loss", _inject_backward)
+define_op(inject_loss, lambda x, loss, name: torch.empty_like(x))
+torch.library.register_autograd("argonne::inject_loss", _inject_backward)

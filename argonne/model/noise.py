@@ -56,7 +56,7 @@ def _noise(name: str, shape: torch.Size, in_head: bool) -> Tensor:
 
 @contextmanager
 def noise_for_weights(model: GPT) -> Iterator[None]:
-    """Every layer shares one layer's noise, which bounds the memory. Parameters, buffers and modes come back after."""
+    """Every layer shares one layer's noise, which bounds the memory. Each module's attributes come back after."""
     noise = cache(_noise)
     _, kept = training_only_names(model)
     stand_ins: dict[Tensor | None, nn.Parameter] = {}
@@ -67,10 +67,10 @@ def noise_for_weights(model: GPT) -> Iterator[None]:
             if parameter.is_floating_point() and f"{prefix}.{name}" not in kept:
                 value = noise(name, parameter.shape, prefix == "head")
                 stand_ins.setdefault(parameter, nn.Parameter(value, parameter.requires_grad))
-    before = [(module, module.training, module._parameters, module._buffers) for module in model.modules()]
-    for module, _, parameters, buffers in before:
-        module._parameters = {name: stand_ins.get(value, value) for name, value in parameters.items()}
-        module._buffers = tree_map_only(Tensor, torch.clone, buffers)
+    before = {module: dict(vars(module)) for module in model.modules()}
+    for module in before:
+        module._parameters = {name: stand_ins.get(value, value) for name, value in module._parameters.items()}
+        module._buffers = tree_map_only(Tensor, torch.clone, module._buffers)
     uses_onednn = torch.backends.mkldnn.enabled  # it would round matmuls on some CPUs, if the process allows TF32
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
@@ -78,8 +78,8 @@ def noise_for_weights(model: GPT) -> Iterator[None]:
             yield
     finally:
         torch.backends.mkldnn.enabled = uses_onednn
-        for module, training, parameters, buffers in before:
-            vars(module).update(training=training, _parameters=parameters, _buffers=buffers)
+        for module, attributes in before.items():
+            vars(module).update(attributes)
 
 
 def fixed_logits(model: GPT) -> tuple[float, ...]:

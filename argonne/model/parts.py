@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from argonne.model.gpt import GPT, Block, LayerInputs
+from argonne.model.gpt import GPT, Block
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OWN_HOOKS = attrgetter(*_HOOKS)
@@ -42,11 +42,9 @@ def same_code(method: object, plain: object) -> bool:
 
 def is_plain_block(block: nn.Module) -> bool:
     """Whether the block's code is its attention and then its MLP, and no more."""
-    return type(block) is Block and same_code(Block.forward, _plain_block)
-
-
-def _plain_block(self: Block, x: Tensor, inputs: LayerInputs) -> Tensor:
-    return self.mlp(self.attention(x, inputs))
+    if type(block) is not Block:
+        return False
+    return same_code(Block.forward, lambda self, x, inputs: self.mlp(self.attention(x, inputs)))
 
 
 def can_cut(block: nn.Module) -> bool:
