@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from argonne.errors import UserError
-from argonne.model.build import apply_design, on_meta_device, table_names
+from argonne.model.build import stock_model, table_names
 from argonne.model.gpt import GPT
 from argonne.model.losses import AddedLoss, adding_losses
 from argonne.model.parts import parts_of, takes_inputs
@@ -26,8 +26,7 @@ class _Counts(NamedTuple):
 
 def measure_edit(model: GPT, block_size: int) -> EditedModel:
     """Each part is compared with the stock one, since the planner has finer figures for that than a count gives."""
-    with on_meta_device():
-        stock_parts = _parts(apply_design(GPT(model.config)))
+    stock_parts = _parts(stock_model(model.config))
     tables = table_names(model)
     shape = embedded = usual = torch.Size([1, block_size, model.config.n_embd])
     stock_counts = {}  # by the part's class

@@ -21,10 +21,10 @@ from argonne.kernels.cross_entropy import (
 )
 from argonne.model import gpt
 from argonne.model.edit import tied_names
-from argonne.model.gpt import GPT, Block, KVCache, LayerInputs
+from argonne.model.gpt import GPT, KVCache, LayerInputs
 from argonne.model.losses import adding_losses
 from argonne.model.masks import is_causal
-from argonne.model.parts import is_plain_block, is_stock
+from argonne.model.parts import can_cut, is_plain_block
 from argonne.parallel.context_parallel import chunk_of
 from argonne.parallel.mesh import Mesh
 
@@ -228,7 +228,7 @@ def split(model: GPT, cuts: Sequence[int], dtype: torch.dtype) -> list[Stage]:
     cuts = list(cuts)
     for index, cut in enumerate(cuts[1:-1], 1):
         layer = cut // 2 - 1  # an even cut follows this block's attention
-        if cut % 2 == 1 or _can_cut(model.blocks[layer]):
+        if cut % 2 == 1 or can_cut(model.blocks[layer]):
             continue
         if cut + 1 < cuts[index + 1]:
             cuts[index] += 1
@@ -237,8 +237,3 @@ def split(model: GPT, cuts: Sequence[int], dtype: torch.dtype) -> list[Stage]:
         else:
             raise UserError(f"block {layer} is hooked or replaced, so two stages can't share it. Lower --pp.")
     return [Stage(model, range(start, stop), dtype) for start, stop in pairwise(cuts)]
-
-
-def _can_cut(block: nn.Module) -> bool:
-    """Whether the block does no more than its two halves would."""
-    return is_stock(block, Block) and is_plain_block(block)
