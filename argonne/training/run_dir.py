@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from heapq import nsmallest
 from operator import itemgetter
 from pathlib import Path
-from typing import IO
 
 import yaml
 
@@ -41,12 +40,12 @@ def locked(out: Path) -> Iterator[None]:
         out.mkdir(parents=True, exist_ok=True)
         if not os.access(out, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, "it is read-only")
-        lock = (out / ".lock").open("a")
+        descriptor = os.open(out / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         fix = "Make it writable, or copy it and give the copy as --out" if is_run(out) else "Choose another --out"
         raise UserError(f"{out} can't be the run's folder: {error.strerror}. {fix}.") from error
-    with lock:
-        _take(lock, out)
+    try:
+        _lock(descriptor, out)
         identity = os.stat(out)
         try:
             remove_temporaries(out)
@@ -58,14 +57,17 @@ def locked(out: Path) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 if made and os.listdir(out) == [".lock"]:
-                    os.unlink(lock.name)
-                    lock.close()  # since NFS keeps an open file's entry even once it is unlinked
-                    out.rmdir()
+                    (out / ".lock").unlink()
+    finally:
+        os.close(descriptor)
+        if made:  # only now, since NFS keeps an open file's entry even once it is unlinked
+            with suppress(OSError):
+                out.rmdir()
 
 
-def _take(lock: IO[str], out: Path) -> None:
+def _lock(descriptor: int, out: Path) -> None:
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
             raise UserError(f"another run is using {out}. Wait for it, or choose another --out.") from error
