@@ -11,7 +11,7 @@ from tyro.conf import FlagCreatePairsOff, arg
 
 from argonne.cli import parse, run
 from argonne.console import format_count, is_interactive, printable, throttled, warn
-from argonne.data.options import DataOptions
+from argonne.data.options import DataOptions, Format
 from argonne.errors import UserError
 from argonne.inference.options import PlacedModelOptions
 from argonne.records import Given, Paths
@@ -32,6 +32,8 @@ class Options(PlacedModelOptions):
     """Benchmarks: a name such as hellaswag or piqa, NAME=FILE, or a file of query, choices and gold."""
     text_column: Annotated[Given[tuple[str]], arg(metavar="COLUMN")] = None
     """The column of text or ids, or a template like '{q}\\n{a}'."""
+    format: Given[Format] = None
+    """The format of the files. By default each file's suffix says it."""
     encoding: Given[str] = None
     """The files' encoding, such as cp1251. By default detected."""
     skip_documents: Given[int] = None

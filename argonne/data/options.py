@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from string import Formatter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tyro.conf import arg
 
@@ -11,6 +11,8 @@ from argonne.errors import UserError
 from argonne.records import Given, Paths
 
 DEFAULT_EVAL_TOKENS = 10_000_000
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 _MINIMUMS = {"vocab_size": 261, "eval_tokens": 1, "skip_documents": 0, "max_documents": 1}
 
@@ -31,6 +33,8 @@ class DataOptions:
     """The size of a new tokenizer. By default it grows with the amount of text."""
     text_column: Annotated[Given[tuple[str, ...]], arg(metavar="COLUMN...")] = None
     """The column of text or ids, or a template such as '{q}\\n{a}'. One for all, or one for each --mix weight."""
+    format: Given[Format] = None
+    """The format of the files. By default each file's suffix says it."""
     encoding: Given[str] = None
     """The encoding of text, JSON and CSV files, such as cp1251. By default it is detected."""
     dedup: Given[bool] = None
@@ -107,6 +111,7 @@ class ReadOptions(Selection):
 
     encoding: str | None = None
     version: int = 1
+    format: Format | None = None
 
     @staticmethod
     def of(options: DataOptions, source: int, version: int) -> "ReadOptions":
@@ -118,6 +123,7 @@ class ReadOptions(Selection):
             skip_bad_rows=bool(options.skip_bad_rows),
             encoding=options.encoding,
             version=version,
+            format=options.format,
         )
 
     @property
@@ -126,8 +132,10 @@ class ReadOptions(Selection):
 
     @property
     def key(self) -> dict[str, Any]:
-        """What cache keys and a stream's identity hash."""
-        return asdict(self if self.version > 1 else self.selection)
+        """What cache keys and a stream's identity hash. A later option counts only if it is given, so old keys stay."""
+        key = asdict(self if self.version > 1 else self.selection)
+        later = {"format": self.format}
+        return {name: value for name, value in (key | later).items() if value or name not in later}
 
     @property
     def whole(self) -> "ReadOptions":

@@ -13,6 +13,7 @@ from argonne.data.chat.messages import is_message, parse_json, read_messages, re
 from argonne.data.chat.template import Message, Tools, Variables
 from argonne.data.chat.unused import UNREAD, Unused
 from argonne.data.migrations import DATA_VERSION
+from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, format_of
 from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records
@@ -209,13 +210,13 @@ def _from_history(value: Any) -> list[Message]:
     ]
 
 
-def conversation_records(files: Sequence[File], skips: SkipCounter, encoding: str | None = None) -> Iterator[Record]:
+def conversation_records(files: Sequence[File], skips: SkipCounter, reading: ReadOptions) -> Iterator[Record]:
     """Yield one record for each conversation in the files."""
     for file in files:
-        file_format = format_of(file)
-        records = read_records(file, skips, encoding=encoding)
+        file_format = format_of(file, reading.format)
+        records = read_records(file, skips, reading)
         if file_format == "text":
-            yield from _marked_records(file, skips, encoding)
+            yield from _marked_records(file, skips, reading)
         elif file_format in ("json", "jsonl"):
             yield from _group_messages(records)
         elif file_format in ("csv", "tsv"):
@@ -231,12 +232,12 @@ def _from_csv(name: str, cell: str) -> Any:
     return value if name.lower() in _NESTED or _is_message_list(value) else cell
 
 
-def _marked_records(file: File, skips: SkipCounter, encoding: str | None) -> Iterator[Record]:
+def _marked_records(file: File, skips: SkipCounter, reading: ReadOptions) -> Iterator[Record]:
     """Split a text file into conversations.
 
     One ends at an end-of-text marker, or where more line breaks precede a question than preceded the last answer.
     """
-    with open_text(file, skips, encoding) as source:
+    with open_text(file, skips, reading) as source:
         text = "".join(block for block, _, _ in source.blocks(0, 1))
     start = 0
     line = 1

@@ -117,7 +117,7 @@ def _conversations(
     files: Sequence[File], settings: ExampleSettings, skips: SkipCounter
 ) -> Iterator[tuple[Record, Conversation]]:
     named = Columns(settings.chat.prompt_column, settings.chat.response_column, settings.reading.text_column)
-    for record in conversation_records(files, skips, settings.reading.encoding):
+    for record in conversation_records(files, skips, settings.reading):
         try:
             conversation, columns = recognise(record.values, named, settings.reading.version)
         except UserError as error:

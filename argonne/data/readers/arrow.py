@@ -11,17 +11,18 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from argonne.data.readers.base import File, Record, damaged, decompress, format_of, open_raw
+from argonne.data.options import Format
+from argonne.data.readers.base import File, Record, damaged, decompress, open_raw
 from argonne.errors import UserError
 
 _SLICE_ROWS = 256
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_arrow(file: File, columns: Collection[str], first: int) -> Iterator[Record]:
+def read_arrow(file: File, file_format: Format, columns: Collection[str], first: int) -> Iterator[Record]:
     """Yield the rows from index `first` on. If the file has any of the lower-case `columns`, only those are read."""
-    with _open(file) as raw:
-        if format_of(file) == "parquet":
+    with _open(file, file_format) as raw:
+        if file_format == "parquet":
             batches = _parquet_batches(raw, columns, first)
         else:
             batches = _arrow_batches(file, raw, first)
@@ -46,22 +47,22 @@ def _as_stored(value: Any, kind: Any) -> Any:
     return value
 
 
-def count_rows(file: File) -> int:
-    with _open(file) as raw:
-        if format_of(file) == "parquet":
+def count_rows(file: File, file_format: Format) -> int:
+    with _open(file, file_format) as raw:
+        if file_format == "parquet":
             return pq.ParquetFile(raw).metadata.num_rows
         return sum(batch.num_rows for _, batch in _arrow_batches(file, raw, 1 << 62))
 
 
 @contextmanager
-def _open(file: File) -> Iterator[BinaryIO]:
+def _open(file: File, file_format: Format) -> Iterator[BinaryIO]:
     with open_raw(file) as raw:
         if decompress(raw, file) is not raw:
             raise UserError(f"{file} is compressed as a whole, so it can't be read in parts. Decompress it first.")
         try:
             yield raw
         except (pa.ArrowException, UnicodeDecodeError, json.JSONDecodeError) as error:
-            raise damaged(file, f"as {format_of(file).title()}: {error}") from error
+            raise damaged(file, f"as {file_format.title()}: {error}") from error
 
 
 def _chosen(schema: pa.Schema, columns: Collection[str]) -> list[str]:

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 from argonne.console import format_bytes, log, plural
+from argonne.data.options import Format
 from argonne.errors import UserError
 
 File = Path | str  # a local file, or a URL
-Format = Literal["arrow", "parquet", "jsonl", "json", "csv", "tsv", "text"]
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
@@ -52,8 +52,9 @@ def suffix_of(file: File) -> str:
     return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
 
 
-def format_of(file: File) -> Format:
-    return _FORMATS.get(suffix_of(file), "text")
+def format_of(file: File, given: Format | None = None) -> Format:
+    """--format if it is `given`, else what the suffix says."""
+    return given or _FORMATS.get(suffix_of(file), "text")
 
 
 @contextmanager

@@ -122,7 +122,7 @@ def _dialect_of(header_line: str) -> Any:
 
 def _quotes_are_text(source: TextFile, header: list[str], dialect: Any, quoted_cell: re.Pattern) -> bool:
     """Whether cells were joined by tabs with no quoting, judged from the first quote on, wherever reading starts."""
-    with open_text(source.file, SkipCounter(skip_bad_rows=True, quiet=True), source.given_encoding) as again:
+    with open_text(source.file, SkipCounter(skip_bad_rows=True, quiet=True), source.reading) as again:
         filled = (line for line, _, _ in again.lines(0, 1) if line.strip())
         lines = list(islice(dropwhile(lambda line: not quoted_cell.search(line), filled), _SAMPLE_ROWS))
     rows = list(_parse(lines, dialect))

@@ -105,25 +105,25 @@ def _find_cut(text: str, probe: int, tokenizer: Tokenizer | None, anywhere: bool
 def read_records(
     file: File,
     skips: SkipCounter,
+    reading: ReadOptions,
     columns: Collection[str] = (),
     offset: int = 0,
     number: int = 1,
-    encoding: str | None = None,
 ) -> Iterator[Record]:
     """Yield a file's records in order, starting at the one with this `offset` and `number`.
 
     A malformed record is an error unless `skips` allows it. Columns not in `columns`, ignoring case, may be left out.
     """
-    file_format = format_of(file)
+    file_format = format_of(file, reading.format)
     wanted = {name.strip().lower() for name in columns}
     if file_format == "text":
         raise UserError(f"{file} is plain text, which has no columns. Use JSON Lines, JSON, CSV, Parquet or Arrow.")
     if file_format in ("arrow", "parquet"):
         from argonne.data.readers.arrow import read_arrow  # pyarrow is slow to import
 
-        yield from read_arrow(file, wanted, offset)
+        yield from read_arrow(file, file_format, wanted, offset)
         return
-    with open_text(file, skips, encoding) as source:
+    with open_text(file, skips, reading) as source:
         yield from (read_csv if file_format in ("csv", "tsv") else read_json)(source, wanted, offset, number)
 
 
@@ -166,21 +166,21 @@ def no_documents(name: str, reading: ReadOptions) -> UserError:
 def _read_file(
     file: File, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer | None, skips: SkipCounter
 ) -> Iterator[Chunk]:
-    if format_of(file) == "text":
-        with open_text(file, skips, reading.encoding) as source:
+    if format_of(file, reading.format) == "text":
+        with open_text(file, skips, reading) as source:
             if not source.head:
                 skips.by_reason["empty"] += 1
             yield from split_document(source.blocks(start.offset, start.number), start, tokenizer)
         return
     quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
-    first_records = read_records(file, quiet, columns_of(reading.text_column or "text"), encoding=reading.encoding)
+    first_records = read_records(file, quiet, reading, columns_of(reading.text_column or "text"))
     column = choose_column(file, first_records, reading.text_column, skips)
     columns = columns_of(column)
     if re.search("ids|token", column.lower()):
         columns += MASK_COLUMNS
 
     document = start.document
-    for record in read_records(file, skips, columns, start.offset, start.number, reading.encoding):
+    for record in read_records(file, skips, reading, columns, start.offset, start.number):
         try:
             content = content_of(record, column, reading, tokenizer)
         except BadRow as problem:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
-from argonne.data.readers.base import MAX_RECORD_BYTES, Record, format_of, too_large
+from argonne.data.readers.base import MAX_RECORD_BYTES, Record, too_large
 from argonne.data.readers.text import BLOCK_BYTES, TextFile
 from argonne.errors import UserError
 
@@ -44,7 +44,7 @@ def has_lines(source: TextFile) -> bool:
     """Whether the file is JSON Lines. People use both suffixes for both formats, so the first line decides."""
     first, _, rest = source.head.strip().partition("\n")
     first = first.rstrip()
-    if format_of(source.file) == "jsonl":
+    if source.format == "jsonl":
         return first not in ("[", "{") and (bool(rest) or not first.startswith("["))
     return first.startswith("{") and first.endswith("}") and bool(rest)
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from argonne.data.options import ReadOptions
 from argonne.data.readers.base import BadRow, Record, SkipCounter, suffix_of
 from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records
@@ -151,7 +152,7 @@ def _read_task(name: str, source: str, row_format: _Format) -> Task:
         if row_format.dataset and row_format.dataset in source:
             raise UserError(f"{error} Or give a local copy of the task as {name}=FILE.") from error
         raise
-    records = (record for file in files for record in read_records(file, _NoSkips(), row_format.columns))
+    records = (record for file in files for record in read_records(file, _NoSkips(), ReadOptions(), row_format.columns))
     if not (examples := tuple(_example(record, row_format) for record in records)):
         raise UserError(f"{source} has no rows, so the task {name} has nothing to score.")
     return Task(name, examples)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import BinaryIO
 
+from argonne.data.options import ReadOptions
 from argonne.data.readers.base import MAX_RECORD_BYTES, File, SkipCounter, decompress, format_of, open_raw, too_large
 from argonne.errors import UserError
 
@@ -45,15 +46,17 @@ def _lines_end_with_cr(text: str, file_format: str) -> bool:
 class TextFile:
     """A text file, open to be read once. Offsets count decompressed bytes, as UTF-8 unless they are Windows-1252."""
 
-    def __init__(self, file: File, raw: BinaryIO, skips: SkipCounter, encoding: str | None) -> None:
+    def __init__(self, file: File, raw: BinaryIO, skips: SkipCounter, reading: ReadOptions) -> None:
         self.file = file
         self.skips = skips
-        self.given_encoding = encoding
+        self.reading = reading
+        self.format = format_of(file, reading.format)
         self._raw = raw
         self._stream = io.BufferedReader(decompress(raw, file), SAMPLE_BYTES)
         head = self._stream.peek()
-        if encoding:
-            encoding = codecs.lookup(encoding).name
+        encoding = None
+        if reading.encoding:
+            encoding = codecs.lookup(reading.encoding).name
         elif not head.isascii() or b"\0" in head:
             encoding = self._detect(head)
         if encoding and encoding not in ("utf-8", "cp1252"):
@@ -66,7 +69,7 @@ class TextFile:
 
         self.start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         text = head[self.start :].decode(encoding or "ascii", "replace").lstrip("\ufeff")
-        if _lines_end_with_cr(text, format_of(file)):
+        if _lines_end_with_cr(text, self.format):
             self._recode(lambda data: data.replace(b"\r", b"\n"))
             text = text.replace("\r", "\n")
         self.head = text.replace("\r\n", "\n")
@@ -144,9 +147,9 @@ class TextFile:
 
 
 @contextmanager
-def open_text(file: File, skips: SkipCounter, encoding: str | None = None) -> Iterator[TextFile]:
+def open_text(file: File, skips: SkipCounter, reading: ReadOptions) -> Iterator[TextFile]:
     with open_raw(file) as raw:
         try:
-            yield TextFile(file, raw, skips, encoding)
+            yield TextFile(file, raw, skips, reading)
         except UnicodeError as error:
             raise UserError(f"{file} is truncated, or needs another --encoding ({error})") from error

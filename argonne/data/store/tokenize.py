@@ -108,9 +108,9 @@ def estimate_size(files: Sequence[File], reading: ReadOptions, tokenizer: Tokeni
         chunks = read_chunks([file], reading.whole, tokenizer)
         head, following = next(in_batches(chunks, _HEAD_CHARS), ([], None))
         seen = sum(chunk.size for chunk in head)
-        scale = max(1.0, _scale(file, sizes[file], seen, following, reading.encoding)) if following else 1.0
+        scale = max(1.0, _scale(file, sizes[file], seen, following, reading)) if following else 1.0
         chars += scale * seen
-        if format_of(file) != "text":
+        if format_of(file, reading.format) != "text":
             rows += scale * sum(chunk.last for chunk in head)
         trial_chunks = len(head) * _TRIAL_CHARS // max(1, seen) // len(measured)
         trial += evenly_spaced(head, max(1, trial_chunks))
@@ -118,7 +118,7 @@ def estimate_size(files: Sequence[File], reading: ReadOptions, tokenizer: Tokeni
     scale = total_size / max(1, sum(sizes[file] for file in measured))
     chars *= scale
     if reading.is_shard:
-        documents = max(1, rows * scale + sum(format_of(file) == "text" for file in files))
+        documents = max(1, rows * scale + sum(format_of(file, reading.format) == "text" for file in files))
         chars *= min(max(1, documents - reading.skip_documents), reading.max_documents or documents) / documents
     if tokenizer is None or not trial:
         return round(chars), 0
@@ -130,15 +130,15 @@ def evenly_spaced(items: Sequence[T], count: int) -> Sequence[T]:
     return items if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
 
 
-def _scale(file: File, size: int, seen: int, following: Chunk, encoding: str | None) -> float:
+def _scale(file: File, size: int, seen: int, following: Chunk, reading: ReadOptions) -> float:
     """The ratio of a file's text to the `seen` characters that come before `following`."""
-    file_format = format_of(file)
+    file_format = format_of(file, reading.format)
     offset = following.start.offset
     if file_format in ("arrow", "parquet"):
         from argonne.data.readers.arrow import count_rows
 
-        return count_rows(file) / max(1, offset)
-    with open_text(file, SkipCounter(quiet=True), encoding) as source:
+        return count_rows(file, file_format) / max(1, offset)
+    with open_text(file, SkipCounter(quiet=True), reading) as source:
         length = size * source.expansion()
         if file_format == "text" or offset < seen // 2 or (file_format in ("json", "jsonl") and not has_lines(source)):
             # The offset doesn't count the bytes that were read, so assume that they were all text.

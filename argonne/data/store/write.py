@@ -116,7 +116,8 @@ def _announce(source: Input, tokenizer: Tokenizer, folder: Path, tokens_done: in
     require_space(folder, width * (tokens - tokens_done), "the token store", fix)
     name = source.name
     if len(source.files) > 1:
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(map(format_of, source.files)).items())
+        formats = Counter(format_of(file, source.reading.format) for file in source.files)
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in formats.items())
         name += f" (files: {kinds})"
     log(f"tokenizing {name} into {folder}, which will take about {format_bytes(width * tokens)}")
     return chars

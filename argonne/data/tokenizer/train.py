@@ -151,7 +151,7 @@ def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> I
     """Read about `chars` characters in all, from evenly spaced points of one file."""
     offsets = [0]
     if points > 1:
-        length = _seekable_length(file, reading.encoding)
+        length = _seekable_length(file, reading)
         offsets = sorted({point * length // points for point in range(points)})
     quota = chars // len(offsets) + 1
     for offset in offsets:
@@ -162,15 +162,15 @@ def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> I
             break
 
 
-def _seekable_length(file: File, encoding: str | None) -> int:
+def _seekable_length(file: File, reading: ReadOptions) -> int:
     """The range of offsets at which reading can start: a table's rows, a plain file's bytes, or else 0."""
-    file_format = format_of(file)
+    file_format = format_of(file, reading.format)
     if file_format in ("arrow", "parquet"):
         from argonne.data.readers.arrow import count_rows
 
-        return count_rows(file)
+        return count_rows(file, file_format)
     if file_format in ("text", "json", "jsonl"):
-        with open_text(file, SkipCounter(quiet=True), encoding) as source:
+        with open_text(file, SkipCounter(quiet=True), reading) as source:
             if source.expansion() == 1 and (file_format == "text" or has_lines(source)):
                 return stored_size(file)
     return 0

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from argonne.data.chat.formats import Columns, Conversation, conversation_records, recognise
+from argonne.data.options import ReadOptions
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.sources import find_files
 from argonne.errors import UserError
@@ -19,7 +20,9 @@ NAN = float("nan")
 
 
 def read(path):
-    return [recognise(row.values, ANY)[0] for row in conversation_records(find_files([path]), SkipCounter())]
+    return [
+        recognise(row.values, ANY)[0] for row in conversation_records(find_files([path]), SkipCounter(), ReadOptions())
+    ]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from argonne.data.options import ReadOptions
 from argonne.data.readers import text
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.documents import read_records
@@ -242,8 +243,8 @@ def test_late_windows_1252_that_looks_like_utf_8_or_another_script_is_read(tmp_p
     texts = [start] * 50 + ["« À côté… »", "NESCAFÉ®"]
     path = save(tmp_path / "a.csv", file_content("csv", texts).encode("cp1252"))
     assert read_documents(path) == texts
-    last = list(read_records(path, SkipCounter()))[-1]
-    assert list(read_records(path, SkipCounter(), offset=last.offset, number=last.number)) == [last]
+    last = list(read_records(path, SkipCounter(), ReadOptions()))[-1]
+    assert list(read_records(path, SkipCounter(), ReadOptions(), offset=last.offset, number=last.number)) == [last]
 
 
 @pytest.mark.parametrize(
@@ -304,10 +305,13 @@ def test_reading_can_start_again_at_any_record(tmp_path, file_format):
     else:
         content = file_content(file_format.removesuffix(".gz"), texts).encode("utf-8-sig")
         path = save(tmp_path / f"a.{file_format}", gzip.compress(content) if file_format.endswith(".gz") else content)
-    rows = list(read_records(path, SkipCounter()))
+    rows = list(read_records(path, SkipCounter(), ReadOptions()))
     assert [item.values["text"] for item in rows] == texts
     for index, item in enumerate(rows):
-        assert list(read_records(path, SkipCounter(), offset=item.offset, number=item.number)) == rows[index:]
+        assert (
+            list(read_records(path, SkipCounter(), ReadOptions(), offset=item.offset, number=item.number))
+            == rows[index:]
+        )
 
 
 @given(st.lists(st.text('ab ,;|\t"\n\\{}[]é', min_size=1).filter(str.strip), min_size=1, max_size=6))
@@ -316,3 +320,10 @@ def test_any_text_survives_every_format(tmp_path_factory, texts):
     for suffix in ("jsonl", "json", "csv", "tsv"):
         assert read_documents(save(folder / f"a.{suffix}", file_content(suffix, texts))) == texts
     assert read_documents(save(folder / "b.csv", as_csv([["text"], *([item] for item in texts)]))) == texts
+
+
+def test_a_named_format_overrides_the_suffix(tmp_path):
+    lines = file_content("jsonl")
+    assert read_documents(save(tmp_path / "a.txt", lines), format="jsonl") == TEXTS
+    assert read_documents(save(tmp_path / "a.jsonl", lines), format="text") == [lines]
+    assert read_documents(save_table(tmp_path / "part-00000", "parquet"), format="parquet") == TEXTS
