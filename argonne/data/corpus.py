@@ -10,17 +10,17 @@ import numpy as np
 from argonne.batch import Batch
 from argonne.console import format_count, log, plural, printable, warn
 from argonne.data.loader import BatchSource, Cursor, Rows, batched, collate_text, first_tokens, pack_text, val_caps
-from argonne.data.migrations import DATA_VERSION
-from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
+from argonne.data.migrations import without_leaks
+from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks
 from argonne.data.store.cache import digest_of
+from argonne.data.store.dataset import MemmapDataset, dataset_of
 from argonne.data.store.duplicates import find_duplicates, without_duplicates
-from argonne.data.store.holdout import without_leaks
 from argonne.data.store.inputs import Input, find_inputs, with_validation_splits
 from argonne.data.store.overlap import NGRAM, overlapping
 from argonne.data.store.tokenize import encode_all
-from argonne.data.store.tokens import MemmapDataset, TokenManifest, TokenStore
+from argonne.data.store.tokens import TokenManifest, TokenStore
 from argonne.data.store.write import tokenize_text
 from argonne.data.stream import HeldChunks, StreamingDataset, TextDataset, plan_stream
 from argonne.data.tokenizer import Tokenizer
@@ -170,7 +170,7 @@ def prepare_corpus(
 
     def dataset(item: TextInput, val_cap: int = 0) -> TextDataset:
         if item.store:
-            return item.store.dataset(item.name, val_cap)
+            return dataset_of(item.store, item.name, val_cap)
         return plan_stream(item, tokenizer, val_cap, cache, before.sources + before.val_sources)
 
     sizes = [store.manifest.counts.tokens for store in stores.values()]

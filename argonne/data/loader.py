@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from argonne.batch import IGNORE, Batch
+from argonne.data.store.holdout import Holdout
 from argonne.data.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class Dataset(ABC):
     """One source of a mix."""
 
     name: str
+    holdout: Holdout | None = field(default=None, kw_only=True)  # None in a run of a release, which held out places
 
     @property
     @abstractmethod
@@ -106,6 +108,10 @@ class BatchSource(ABC):
     def streaming(self) -> bool:
         """Whether batches are tokenized during training, in which case one rank should read for all."""
         return False
+
+    @property
+    def holdout(self) -> Holdout | None:
+        return self.sources[0].holdout
 
     @property
     def train_tokens(self) -> int:

@@ -10,7 +10,9 @@ from tyro.conf import arg
 from argonne.errors import UserError
 from argonne.records import Given, Paths
 
+DATA_VERSION = 3  # of how data is read. A run keeps the one that it began with
 DEFAULT_EVAL_TOKENS = 10_000_000
+BYTES_PER_TOKEN = 4  # --eval-tokens is measured in text, so that every tokenizer validates on the same
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 

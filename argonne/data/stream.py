@@ -24,14 +24,14 @@ import numpy as np
 
 from argonne.console import log, warn
 from argonne.data.loader import Cursor, Dataset, Permutation, Row, Rows, first_tokens, map_ahead
-from argonne.data.migrations import is_same_offset
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, ReadError, SkipCounter, as_file, describe_skips
 from argonne.data.readers.documents import Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.store.cache import digest_of, fingerprint_quickly
+from argonne.data.store.dataset import MemmapDataset
 from argonne.data.store.inputs import Input
 from argonne.data.store.tokenize import encode, encode_all, estimate_size, in_batches
-from argonne.data.store.tokens import MemmapDataset, holdout_size
+from argonne.data.store.tokens import holdout_size
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import read_json, write_text
@@ -254,6 +254,11 @@ class StreamingDataset(Dataset):
 
 
 TextDataset = MemmapDataset | StreamingDataset
+
+
+def is_same_offset(one: tuple, other: tuple) -> bool:
+    """Compare `FileOffset`s without their line numbers, which release 0.1.0 got wrong in `{"data": [...]}`."""
+    return one[:2] == other[:2] and one[3:] == other[3:]
 
 
 def _key(chunk: Chunk) -> str | bytes:

@@ -12,8 +12,9 @@ from argonne.data.chat.options import ChatOptions
 from argonne.data.corpus import Corpus, prepare_corpus
 from argonne.data.options import DataOptions
 from argonne.data.readers.tasks import Task
+from argonne.data.store.dataset import MemmapDataset
 from argonne.data.store.overlap import overlapping
-from argonne.data.store.tokens import MemmapDataset, is_token_store
+from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.files import cache_folder
 from argonne.hub import is_dataset

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from argonne.console import log
-from argonne.data.migrations import DATA_VERSION
+from argonne.data.options import DATA_VERSION
 from argonne.errors import UserError
 from argonne.settings.flags import Flags, is_a_run_s_settings, only, with_config
 from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions, sources_of
@@ -37,7 +37,9 @@ def as_its_release_wrote(settings: Flags) -> Flags:
 
 
 def data_version(flags: Flags) -> int:
-    return 1 if flags.get("recipe_version") == 1 else DATA_VERSION
+    """Each release had a version of the recipe and one of the data, with the same number."""
+    version = flags.get("recipe_version", RECIPE_VERSION)
+    return version if version < RECIPE_VERSION else DATA_VERSION
 
 
 def _later_switches(version: int) -> list[str]:

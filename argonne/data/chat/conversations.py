@@ -15,8 +15,7 @@ from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ChatDataset, ExampleManifest, ExampleStore, PackedSequences
 from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe_dropped, tokenize_conversations
 from argonne.data.loader import BatchSource, val_caps
-from argonne.data.migrations import DATA_VERSION
-from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
+from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.store.cache import digest_of
 from argonne.data.store.inputs import find_inputs, with_validation_splits
 from argonne.data.store.tokens import is_token_store

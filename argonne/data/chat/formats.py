@@ -12,8 +12,7 @@ from argonne.data.chat.loss_masks import apply_loss_flags
 from argonne.data.chat.messages import is_message, parse_json, read_messages, read_text, read_tools
 from argonne.data.chat.template import Message, Tools, Variables
 from argonne.data.chat.unused import UNREAD, Unused
-from argonne.data.migrations import DATA_VERSION
-from argonne.data.options import ReadOptions
+from argonne.data.options import DATA_VERSION, ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, format_of
 from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records

@@ -1,86 +1,72 @@
-"""The hold-out of stores in which documents repeat: it is of distinct documents, and no source trains on a copy."""
+"""Which text a run does not train on. That follows from the text's hash, wherever the text lies."""
 
+import base64
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import xxhash
 
-from argonne.data.store.cache import cached_file
-from argonne.data.store.duplicates import Repeats, content_key, find_duplicates, spans_within
-from argonne.data.store.tokens import MemmapDataset, holdout_size
+from argonne.data.options import BYTES_PER_TOKEN
 
+PASSAGE_BYTES = 1 << 14
+LOWEST = 1 << 18  # the most passages of a source that may be held out
 
-def without_leaks(sources: Sequence[MemmapDataset], cache: Path) -> list[MemmapDataset]:
-    """Choose each source's hold-out among distinct documents, and exclude its copies from every source's training."""
-
-    def write(path: Path) -> None:
-        own_repeats = [find_duplicates([source.store], cache)[0] for source in sources]
-        chosen = list(map(_hold_out, sources, own_repeats))
-        pieces = np.concatenate(chosen)[:, 2:]
-        arrays = {}
-        for index, repeats in enumerate(own_repeats):
-            arrays[f"held{index}"] = chosen[index][:, :2]
-            arrays[f"untrained{index}"] = _occurrences(repeats, pieces)
-        with path.open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-
-    key = [content_key([source.store for source in sources]), [source.held for source in sources]]
-    path = cached_file(cache / "holdouts", key, write)
-    result = []
-    for index, source in enumerate(sources):
-        source = replace(source, spans=(str(path), index))
-        held = _total(source.spans_of("held"))
-        result.append(replace(source, held=held, copies=_total(source.spans_of("untrained")) - held))
-    return result
+_HASHES = 2.0**64
 
 
-def _total(spans: np.ndarray) -> int:
-    return int(np.diff(spans).sum())
+def hash_text(text: bytes) -> int:
+    """Whitespace doesn't count, since tokenizers add and drop it."""
+    return xxhash.xxh3_64_intdigest(text.translate(None, b" \t\r\n"))
 
 
-def _hold_out(source: MemmapDataset, repeats: Repeats) -> np.ndarray:
-    """[n, 5] pieces to hold out: start and end in the store, the document's hash, and start and end in the document."""
-    counts = source.store.manifest.counts
-    distinct = sum(int(np.diff(bounds)[is_first].sum()) for _, bounds, is_first in repeats.documents())
-    tokens = holdout_size(distinct, source.held)
+@dataclass(frozen=True)
+class Holdout:
+    """Checkpoints store these fields, and a branch inherits them."""
 
-    def of_first_occurrences(candidates: np.ndarray) -> np.ndarray:
-        found = []
-        for hashes, bounds, is_first in repeats.documents():
-            spans, owners = spans_within(candidates, bounds)
-            found.append(np.c_[spans, hashes.view(np.int64)[owners], spans - bounds[owners, None]][is_first[owners]])
-        return np.concatenate(found)
+    threshold: int = 0  # text with a lower hash is held out
+    passage_bytes: int = PASSAGE_BYTES  # a longer document is judged by its passages
+    left_out: str = ""  # in base 64, the sorted hashes of other text that is scored: of --val-data and --eval-tasks
 
-    wanted = min(counts.spare_tokens, tokens * counts.tokens // distinct) if counts.reserve.is_enough else 0
-    rows = of_first_occurrences(source.store.val_spans(wanted))
-    if 2 * _total(rows[:, :2]) < tokens:  # too few candidates, so the end of the distinct text is held out
-        last = []
-        ahead = distinct - tokens
-        for _, bounds, is_first in repeats.documents():
-            starts = bounds[:-1][is_first]
-            ends = bounds[1:][is_first]
-            beyond = np.cumsum(ends - starts) - ahead
-            last.append(np.c_[np.maximum(starts, ends - beyond), ends][beyond > 0])
-            ahead -= (ends - starts).sum()
-        rows = of_first_occurrences(np.concatenate(last))
-    lengths = rows[:, 1] - rows[:, 0]
-    excess = lengths.cumsum() - tokens
-    rows[:, [1, 4]] -= excess.clip(0)[:, None]
-    return rows[excess < lengths]
+    @cached_property
+    def left_out_hashes(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.left_out), "<u8")
+
+    def leaving_out(self, hashes: np.ndarray) -> "Holdout":
+        joined = np.union1d(self.left_out_hashes, hashes)
+        return replace(self, left_out=base64.b64encode(joined.tobytes()).decode())
+
+    def holds_out(self, hashes: np.ndarray) -> np.ndarray:
+        return hashes < np.uint64(self.threshold)
+
+    def trains_on(self, hashes: np.ndarray) -> np.ndarray:
+        return ~self.holds_out(hashes) & ~np.isin(hashes, self.left_out_hashes)
 
 
-def _occurrences(repeats: Repeats, pieces: np.ndarray) -> np.ndarray:
-    """[n, 2] sorted, disjoint spans that cover every copy in a store of pieces: (document hash, start, end)."""
-    pieces = pieces[pieces[:, 0].argsort()]
-    found = []
-    for hashes, bounds, _ in repeats.documents():
-        low, high = (pieces[:, 0].searchsorted(hashes.view(np.int64), side) for side in ("left", "right"))
-        owners = np.arange(len(hashes)).repeat(high - low)
-        matched = low[owners] + np.arange(len(owners)) - owners.searchsorted(owners)
-        found.append(np.minimum(bounds[owners, None] + pieces[matched, 1:], bounds[owners + 1, None]))
-    spans = np.concatenate(found)
-    starts, ends = spans[spans[:, 0].argsort()].T
-    ends = np.maximum.accumulate(ends)
-    starts[1:] = np.maximum(starts[1:], ends[:-1])
-    return np.c_[starts, ends][starts < ends]
+def threshold_for(tables: Sequence[np.ndarray], eval_tokens: int, parent: Holdout | None, scale: float = 1) -> int:
+    """The threshold that holds out 5% of a small corpus and 1% of a large one, up to `eval_tokens`.
+
+    Each source's table has the "hash" and "bytes" of all its texts, or of the `LOWEST`. If they are a sample, the
+    corpus is `scale` times as large. A parent's threshold is kept unless it holds out over twice as much.
+    """
+    known_below = min(_known_below(table["hash"]) for table in tables)
+    entries = np.concatenate([table[["hash", "bytes"]] for table in tables])
+    entries = entries[entries["hash"] <= known_below]
+    hashes, firsts, counts = np.unique(entries["hash"], return_index=True, return_counts=True)
+    sizes = entries["bytes"][firsts].astype(float)
+    total = sizes @ counts * _HASHES / known_below
+    share = np.clip(100_000 * BYTES_PER_TOKEN / max(1, total * scale), 0.01, 0.05)
+    slack = 2 if parent else 1
+    is_small_share = np.cumsum(sizes * counts) <= slack * share * total
+    is_quick_to_score = np.cumsum(sizes) <= slack * eval_tokens * BYTES_PER_TOKEN
+    count = max(1, np.count_nonzero(is_small_share & is_quick_to_score))
+    threshold = int(hashes[min(count, len(hashes) - 1)])
+    if parent:
+        return min(threshold, parent.threshold)
+    return min(threshold, *(int(table["hash"].max()) for table in tables))  # so that each source trains on something
+
+
+def _known_below(hashes: np.ndarray) -> float:
+    """Up to which hash a table has all of its source's texts."""
+    return float(hashes.max()) if len(hashes) == LOWEST else _HASHES

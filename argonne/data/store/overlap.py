@@ -10,7 +10,7 @@ import numpy as np
 from argonne.console import log_if_large
 from argonne.data.loader import first_tokens, map_ahead
 from argonne.data.store.cache import cached_file
-from argonne.data.store.tokens import MemmapDataset
+from argonne.data.store.dataset import MemmapDataset
 from argonne.data.stream import TextDataset
 from argonne.data.tokenizer import Tokenizer
 

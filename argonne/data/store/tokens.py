@@ -1,20 +1,14 @@
-"""The store of pretraining text, and its sequences.
+"""The store of pretraining text. The field names of the manifest and of its counts are stored formats."""
 
-The field names of the manifest, of its counts and of `MemmapDataset` are stored formats.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike
 
 from argonne.console import log_if_large
-from argonne.data.loader import Cursor, Dataset, Row, Rows, shuffled_epochs
-from argonne.data.migrations import find_documents
 from argonne.data.options import Selection
 from argonne.data.store.base import Arrays, IndexedStore, read_versioned
 from argonne.data.store.cache import cached_file
@@ -30,9 +24,7 @@ TOKENIZER = "argonne_tokenizer.json"  # our exact copy; the Hugging Face files b
 
 MAX_VAL_SHARE = 20  # at most one token in this many is held out
 
-_READ_TOKENS = 1 << 21
 _VAL_INTERVAL = 19  # a prime, so that data with a repeating pattern is sampled fairly
-_GOLDEN = (5**0.5 - 1) / 2  # the fractional parts of its multiples are evenly spread
 
 
 def holdout_size(tokens: int, cap: int) -> int:
@@ -147,14 +139,6 @@ class TokenStore(IndexedStore[TokenManifest]):
         exported = read_tokenizer(self.folder) or exact
         return replace(exact, tokenizer_config=exported.tokenizer_config)
 
-    def dataset(self, name: str, val_cap: int) -> "MemmapDataset":
-        """This store as a source, with at most `val_cap` tokens held out."""
-        counts = self.manifest.counts
-        if counts.reserve.is_enough:
-            val_cap = min(val_cap, counts.spare_tokens)
-        held = holdout_size(counts.tokens, val_cap)
-        return MemmapDataset(name, str(self.folder), self.manifest.sha256, counts.tokens, held)
-
     def val_spans(self, tokens: int) -> np.ndarray:
         """[n, 2] starts and ends of evenly spaced validation candidates, which hold `tokens` in all."""
         counts = self.manifest.counts
@@ -173,86 +157,24 @@ class TokenStore(IndexedStore[TokenManifest]):
         return spans[: last + 1]
 
 
+def find_documents(pieces: Iterable[np.ndarray], end_id: int) -> Iterator[list[tuple[int, int]]]:
+    """For each piece of ids, the (hash, end) of the documents that end in it. Release 0.1.0 stored no index of them."""
+    digest = xxhash.xxh3_64()
+    offset = 0
+    for ids in pieces:
+        *endings, rest = np.split(ids, np.flatnonzero(ids == end_id) + 1)
+        documents = []
+        for ending in endings:
+            digest.update(ending.data)
+            offset += len(ending)
+            documents.append((digest.intdigest(), offset))
+            digest.reset()
+        digest.update(rest.data)
+        offset += len(rest)
+        yield documents
+
+
 def is_token_store(path: str | Path) -> bool:
     folder = Path(path).expanduser()
     has_manifest = folder.is_dir() and (folder / TokenStore.manifest_name).is_file()
     return has_manifest and any((folder / name).is_file() for name in (IDS, TOKENIZER))
-
-
-@dataclass(frozen=True)
-class MemmapDataset(Dataset):
-    """Sequences from a token store, in an order that depends only on the seed and the epoch."""
-
-    folder: str
-    identity: str  # the hash of its ids
-    tokens: int
-    held: int  # how many of them are held out
-    kind: Literal["store"] = "store"
-    copies: int = 0  # tokens that repeat held-out ones, and so are not trained on either
-    spans: tuple[str, int] | None = None  # if documents repeat: the file of the mix's hold-out, and this source's index
-
-    @property
-    def store(self) -> TokenStore:
-        return TokenStore(self.folder)
-
-    @property
-    def train_tokens(self) -> int:
-        return self.tokens - self.held - self.copies
-
-    def spans_of(self, part: str) -> np.ndarray:
-        """[n, 2] spans of the tokens that are "held" out, or that are "untrained": those and their copies."""
-        if self.spans is None:
-            return self.store.val_spans(self.held)
-        path, index = self.spans
-        with np.load(path) as arrays:
-            return arrays[f"{part}{index}"]
-
-    def train_ids(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-        """Yield the training tokens in pieces, in the order of the files."""
-        ids = _TrainTokens(self)
-        for start in range(0, self.train_tokens, _READ_TOKENS):
-            yield ids.read(start, min(_READ_TOKENS, self.train_tokens - start))
-
-    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor) -> Rows:
-        ids = _TrainTokens(self)
-        total = self.train_tokens
-
-        def read(start: int, length: int) -> np.ndarray:
-            sequence = ids.read(start - 1, length + 1)
-            if not start:
-                sequence[0] = tokenizer.end_id
-            return sequence
-
-        for epoch, index, after in shuffled_epochs(-(-total // block_size), seed, cursor):
-            shift = int(epoch * _GOLDEN % 1 * min(block_size, total))  # each epoch cuts the text in new places
-            start = index * block_size
-            length = min(block_size, total - start)
-            yield Row(partial(read, start + shift, length), length, labelled=length), after
-
-    def val_ids(self, tokenizer: Tokenizer, first: int | None) -> Iterator[np.ndarray]:
-        """Yield the held-out tokens, or for --val-data the `first` ones."""
-        ids = self.store.ids()
-        for start, stop in [(0, first)] if first else self.spans_of("held"):
-            yield ids[start:stop]
-
-
-class _TrainTokens:
-    """The tokens outside the held-out spans, indexed as one circular array."""
-
-    def __init__(self, source: MemmapDataset) -> None:
-        self._ids = source.store.ids()
-        spans = source.spans_of("untrained")
-        self._held = np.append(0, np.diff(spans).cumsum())  # held-out tokens before each segment
-        self._ends = np.append(spans[:, 0], source.tokens) - self._held  # each segment's end, in training tokens
-
-    def read(self, start: int, length: int) -> np.ndarray:
-        parts = []
-        while length:
-            start %= self._ends[-1]
-            segment = self._ends.searchsorted(start, "right")
-            size = min(length, self._ends[segment] - start)
-            first = start + self._held[segment]
-            parts.append(self._ids[first : first + size])
-            start += size
-            length -= size
-        return np.concatenate(parts)

@@ -17,8 +17,7 @@ from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import ExampleStore
 from argonne.data.chat.template import encode_chat_prompt, template_of
 from argonne.data.chat.tokenize import chat_tokenizer
-from argonne.data.migrations import DATA_VERSION
-from argonne.data.options import DataOptions
+from argonne.data.options import DATA_VERSION, DataOptions
 from argonne.errors import UserError
 from tests.data.chat.styles import CHATML, HERMES, TOOLS, assistant, labelled_runs, styled, user, write_rows
 from tests.data.chat.test_template import reference
