@@ -17,6 +17,10 @@ class Batch:
     def labelled(self) -> int:
         return int(np.count_nonzero(self.targets != IGNORE))
 
+    @property
+    def labels(self) -> np.ndarray:
+        return self.targets[self.targets != IGNORE]
+
     def for_replica(self, replica: int, replicas: int) -> "ReplicaBatch":
         own = slice(replica, None, replicas)
         positions = None if self.positions is None else self.positions[own]

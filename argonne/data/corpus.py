@@ -1,7 +1,7 @@
 """Pretraining data: from the data flags to a mix of stored or streamed datasets."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,9 +11,10 @@ from argonne.batch import Batch
 from argonne.console import format_count, log, plural, printable, warn
 from argonne.data.loader import BatchSource, Cursor, Rows, batched, collate_text, first_tokens, pack_text, val_caps
 from argonne.data.migrations import without_leaks
-from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
+from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks
+from argonne.data.scored_text import tokens_within
 from argonne.data.store.cache import digest_of
 from argonne.data.store.dataset import MemmapDataset, dataset_of
 from argonne.data.store.duplicates import find_duplicates, without_duplicates
@@ -47,6 +48,9 @@ class Corpus(BatchSource):
     duplicates: int = 0  # documents of the stores that repeat an earlier one
     dedup: bool = False  # whether they were dropped
     val_overlap: float | None = None  # the share of --val-data that is also trained on
+    val_lengths: dict[str, int] = field(
+        default_factory=dict
+    )  # the first tokens that are scored of each --val-data item
 
     @property
     def fingerprint(self) -> str:
@@ -60,14 +64,9 @@ class Corpus(BatchSource):
 
     @property
     def val_tokens(self) -> int:
-        if self.val_cap:
-            return sum(min(source.tokens, self.val_cap) for source in self.val_sources)
+        if self.val_sources:
+            return sum(min(source.tokens, self.val_lengths[source.name]) for source in self.val_sources)
         return sum(source.held for source in self.sources)
-
-    @property
-    def val_cap(self) -> int | None:
-        """How many of the first tokens of each source of --val-data are scored."""
-        return max(1, self.eval_tokens // len(self.val_sources)) if self.val_sources else None
 
     def describe(self) -> str:
         training = f"{format_count(self.train_tokens)} tokens to train on"
@@ -137,7 +136,7 @@ class Corpus(BatchSource):
         return collate_text(sequences, block_size, end_id, self.document_masks)
 
     def val_sequences(self, source: TextDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[np.ndarray]:
-        return pack_text(source.val_ids(tokenizer, self.val_cap), block_size, tokenizer.end_id)
+        return pack_text(source.val_ids(tokenizer, self.val_lengths.get(source.name)), block_size, tokenizer.end_id)
 
 
 def stored(sources: Sequence[TextDataset]) -> list[MemmapDataset]:
@@ -196,9 +195,21 @@ def prepare_corpus(
         version=before.version,
         val_caps=before.val_caps,
     )
+    corpus = replace(corpus, val_lengths=_val_lengths(corpus, tokenizer))
     if before.sources and len(before.val_sources) == len(val_inputs):  # else it is new, or a branch with other data
         return replace(corpus, duplicates=before.duplicates, val_overlap=before.val_overlap), tokenizer
     return replace(corpus, val_overlap=_check_new_corpus(corpus, tokenizer, cache)), tokenizer
+
+
+def _val_lengths(corpus: Corpus, tokenizer: Tokenizer) -> dict[str, int]:
+    """The items of --val-data have equal shares of --eval-tokens. Before version 3 those were tokens, and not text."""
+    lengths = {}
+    for source in corpus.val_sources:
+        length = max(1, corpus.eval_tokens // len(corpus.val_sources))
+        if corpus.version >= 3:
+            length = tokens_within(source.train_ids(tokenizer), tokenizer, length * BYTES_PER_TOKEN)
+        lengths[source.name] = length
+    return lengths
 
 
 def _check_new_corpus(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> float | None:
@@ -207,10 +218,11 @@ def _check_new_corpus(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> floa
         counts = source.store.manifest.counts
         if sum(counts.skipped.values()) > counts.documents:
             warn(f"most of {source.name} is not trained on ({describe_skips(counts.skipped)}). Check its column.")
-    first = corpus.val_cap
+    first = corpus.val_lengths
     if corpus.streaming and not first:
         return None
-    ids = (part for source in corpus.val_sources or corpus.sources for part in source.val_ids(tokenizer, first))
+    sources = corpus.val_sources or corpus.sources
+    ids = (part for source in sources for part in source.val_ids(tokenizer, first.get(source.name)))
     texts = [np.concatenate(list(ids))] if first else list(first_tokens(ids, _HELD_OUT_SAMPLE))
     share = float(np.concatenate(overlapping(texts, corpus.sources, tokenizer, cache, sample=not first)).mean())
     if share > 0.5:

@@ -26,7 +26,7 @@ class DataOptions:
     data: Paths = None
     """Files, folders, globs, a store made by `prepare`, or hf://datasets/OWNER/NAME."""
     val_data: Paths = None
-    """Validation data. Without it a small part of --data is held out."""
+    """Validation data, with a curve for each item. Without it a small part of --data is held out."""
     mix: Annotated[Given[tuple[float, ...]], arg(metavar="WEIGHT...")] = None
     """One weight for each --data item: its share of the tokens in training."""
     tokenizer: Given[str] = None
@@ -46,7 +46,7 @@ class DataOptions:
     cache_dir: Annotated[Given[str], arg(metavar="DIR")] = None
     """Where token stores go. By default ARGONNE_CACHE, else the user's cache folder."""
     eval_tokens: Given[int] = None
-    """The most tokens to hold out, and to score in one evaluation. By default 10M."""
+    """The most text to hold out, and to score in one evaluation, at 4 bytes a token. By default 10M."""
     skip_documents: Given[int] = None
     """Skip this many documents at the start of the data."""
     max_documents: Given[int] = None

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from argonne.batch import IGNORE, Batch
+from argonne.batch import Batch
 from argonne.data.tokenizer import Tokenizer
 
 NOT_CAUSAL = "not causal: the model reads later tokens"  # stands beside each score of such a model
@@ -19,7 +19,7 @@ class Score:
 
     @staticmethod
     def of(loss: float, batch: Batch, tokenizer: Tokenizer) -> "Score":
-        labels = batch.targets[batch.targets != IGNORE]
+        labels = batch.labels
         return Score(loss, len(labels), int(tokenizer.byte_lengths[labels].sum()))
 
     def __add__(self, other: "Score") -> "Score":

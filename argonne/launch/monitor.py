@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median_low
@@ -122,8 +123,7 @@ class Monitor:
         if "val_loss" in entry:
             log(f"step {entry['step']}: {_validation(entry)}")
             for name, source in entry.get("sources", {}).items():
-                used = f"{format_count(source['tokens'])} tokens, {source['epochs']:.2f} epochs"
-                log(f"  {name}: validation loss {format_loss(source['val_loss'])}, {used}")
+                log(f"  {name}: {', '.join(_describe_source(source))}")
             for name, task in entry.get("tasks", {}).items():
                 log(f"  {name}: {describe_task(task)}")
         elif self._line_at and time.monotonic() > self._line_at + _PLAIN_LINE_SECONDS:
@@ -184,6 +184,15 @@ def _progress_bar(steps: int, step: int) -> Any:
     return tqdm(total=steps, initial=step, dynamic_ncols=True, bar_format="{l_bar}{bar}| {n}/{total}{postfix}")
 
 
+def _describe_source(source: LogEntry) -> Iterator[str]:
+    if "val_loss" in source:
+        yield f"validation loss {format_loss(source['val_loss'])}"
+    if "tokens" in source:
+        yield f"{format_count(source['tokens'])} tokens, {source['epochs']:.2f} epochs"
+
+
 def _validation(entry: LogEntry) -> str:
+    if entry["val_loss"] is None and entry.get("val_bytes") == 0:
+        return "no text to validate on"
     scores = f"validation loss {format_loss(entry['val_loss'])}, {format_loss(entry['val_bpb'])} bits per byte"
     return scores if entry.get("causal", True) else f"{scores} ({NOT_CAUSAL})"

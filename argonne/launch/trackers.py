@@ -19,6 +19,7 @@ _SECTIONS = {
     "val_loss": "val/loss",
     "val_ppl": "val/ppl",
     "val_bpb": "val/bpb",
+    "val_bytes": "val/bytes",
     "tokens_per_s": "speed/tokens_per_s",
     "tflops": "speed/tflops",
     "mfu": "speed/mfu",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from itertools import islice
 
 import numpy as np
@@ -11,6 +12,7 @@ from argonne.batch import Batch
 from argonne.checkpoint.logs import LogEntry
 from argonne.console import format_count, throttled
 from argonne.data.chat.template import encode_chat_prompt
+from argonne.data.scored_text import text_hash
 from argonne.inference.generate import generate
 from argonne.inference.sampling import Sampling
 from argonne.inference.scores import Score
@@ -26,6 +28,7 @@ class Evaluator:
         job = module.job
         self._module = module
         self._tasks = [EncodedTask(task, job.tokenizer, job.config.block_size) for task in job.tasks]
+        self._text: str | None = None  # the hash of the validation text, which only rank 0 logs
 
     def evaluate(self, after_batch: Callable[[], None]) -> LogEntry:
         module = self._module
@@ -39,18 +42,27 @@ class Evaluator:
             after_batch()
 
         scores: dict[str, Score] = defaultdict(Score)  # by source
+        labels = defaultdict(list)
         for source, batch in self._validation_batches(size):
             scores[source] += self._score(batch)
+            if module.rank == 0 and not self._text:
+                labels[source].append(batch.labels)
             batch_done(f"{format_count(sum(score.tokens for score in scores.values()))} tokens so far")
-        metrics: LogEntry = sum(scores.values(), Score()).metrics()
+        if labels:
+            self._text = text_hash(map(np.concatenate, labels.values()), job.tokenizer)
+        total = sum(scores.values(), Score())
+        metrics: LogEntry = {**total.metrics(), "val_bytes": total.bytes, "val_text": self._text}
         if not module.causal:
             metrics["causal"] = False
 
-        consumed = job.data.consumed(module.progress.cursor or {})
-        if len(consumed) > 1:
-            metrics["sources"] = {
-                name: {"val_loss": scores[name].metrics()["val_loss"], **vars(used)} for name, used in consumed.items()
-            }
+        sources: dict[str, LogEntry] = {}
+        if len(job.data.sources) > 1:
+            sources = {name: asdict(used) for name, used in job.data.consumed(module.progress.cursor or {}).items()}
+        for name, score in scores.items():
+            if name in sources or len(scores) > 1:
+                sources.setdefault(name, {}).update(score.metrics())
+        if sources:
+            metrics["sources"] = sources
 
         for task in self._tasks:
             outputs = []

@@ -18,6 +18,7 @@ from argonne.training.run_dir import append_log, rewind_log, write_plan
 _RESERVED = {
     "step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s", "tflops",
     "mfu", "loss_scale", "expert_load", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks", "causal",
+    "val_bytes", "val_text",
 }
 # fmt: on
 
@@ -67,7 +68,7 @@ class MetricsLogger:
         if not self._writes:
             return False, False
         out = self._job.folder
-        metrics = rewind_log(out, "metrics", step)
+        metrics = rewind_log(out, "metrics", step or -1)  # step 0's may be of another model, which was never saved
         samples = rewind_log(out, "samples", step)
         rewind_log(out, "events", math.inf)  # they did happen, so they all stay
         self._pipe.send("rewind", step=step)

@@ -125,7 +125,9 @@ class Trainer:
     def _evaluate_and_sample(self, evaluated: bool = False, sampled: bool = False) -> None:
         """Do whichever is due and not yet done."""
         step = self.module.step
-        if not evaluated and (self._is_due(self.intervals.eval_every) or step == self.steps):
+        every = self.intervals.eval_every
+        is_baseline = step == 0 and every and self.module.job.origin  # the model that the run starts from
+        if not evaluated and (is_baseline or self._is_due(every) or step == self.steps):
             self.logger.log_metrics(step, self.evaluator.evaluate(after_batch=self._check_for_stop))
         if not sampled and self._is_due(self.intervals.sample_every):
             self.logger.log_sample(step, self.evaluator.sample())

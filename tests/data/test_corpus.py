@@ -174,8 +174,8 @@ def test_validation_data_is_capped_and_nothing_is_held_out(tmp_path, streaming):
         val_data=write_ids(tmp_path / "b.jsonl", 900, 1000, 900),
         eval_tokens=21,
     )
-    assert (corpus.train_tokens, corpus.val_tokens) == (100, 21)
-    assert held_out(corpus, tokenizer) == list(range(1000, 1021))
+    assert (corpus.train_tokens, corpus.val_tokens) == (100, 16)  # of five bytes each, in 4 * 21
+    assert held_out(corpus, tokenizer) == list(range(1000, 1016))
 
 
 def test_positions_restart_at_each_document_and_each_sequence(tmp_path):

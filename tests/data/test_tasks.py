@@ -40,6 +40,9 @@ def example(folder, name, row):
         ("lambada", {"text": "She said\nhello  Bo"}, "She said\nhello ", [" Bo"], 0),
         ("mine", OWN, "Ice is", [" hot", " cold"], 1),
         ("mine", OWN | {"gold": "cold"}, "Ice is", [" hot", " cold"], 1),
+        ("mine", OWN | {"query": "Ice?\nAnswer: "}, "Ice?\nAnswer:", [" hot", " cold"], 1),
+        ("mine", OWN | {"choices": [" hot", " cold"], "gold": " cold"}, "Ice is", [" hot", " cold"], 1),
+        ("mine", OWN | {"query": "Ice?\n"}, "Ice?", ["\nhot", "\ncold"], 1),
         ("mine", {" Query": "1+1=", "CHOICES": [1, 2], "gold": 1.0}, "1+1=", [" 1", " 2"], 1),
     ],
 )

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from argonne.batch import IGNORE
-from argonne.data.readers.tasks import Example, Task
+from argonne.data.readers.tasks import Example, Task, load_tasks
 from argonne.inference.local import token_logprobs
 from argonne.inference.tasks import EncodedTask
 from argonne.kernels import cross_entropy
+from tests.data.task_rows import write_rows
 from tests.inference.models import reciting_model, tiny_model
 from tests.inference.spelling import byte_tokenizer
 
@@ -88,3 +89,12 @@ def test_a_diverged_model_has_no_accuracy():
     torch.nn.init.constant_((model := tiny_model()).head.norm.weight, math.nan)
     task, outputs = run(model, question("q", "a", "b"))
     assert task.metrics(outputs) == {"acc": None, "acc_norm": None, "examples": 1}
+
+
+def test_a_query_that_ends_in_a_space_is_scored_as_one_that_does_not(tmp_path):
+    tokenizer = byte_tokenizer()
+    model = reciting_model(tokenizer, tokenizer.encode(": y"))
+    rows = [{"query": query, "choices": ["n", "y"], "gold": 1} for query in ("Answer:", "Answer: ")]
+    (task,) = load_tasks([str(write_rows(tmp_path / "quiz.jsonl", rows))])
+    plain, spaced = results(model, *task.examples)
+    assert spaced == plain and spaced.acc

@@ -92,7 +92,7 @@ def test_a_run_s_config_repeats_it_and_its_folder_is_whole(story, tmp_path):
     assert yaml.safe_load((first / "config.yaml").read_text())["n_embd"] == 32
     training, evaluation = rows(first)[-2:]
     assert {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s", "tflops", "elapsed_s"} <= set(training)
-    assert set(evaluation) == {"step", "val_loss", "val_ppl", "val_bpb", "elapsed_s"}
+    assert set(evaluation) == {"step", "val_loss", "val_ppl", "val_bpb", "val_bytes", "val_text", "elapsed_s"}
     assert training["tokens"] == 10 * 7 * 16 and training["peak_memory"] > 10**8
     assert f"{evaluation['val_loss']:.3f}"[:-1] in (first / "final" / "README.md").read_text()
 

@@ -22,7 +22,7 @@ from argonne.errors import MissingData, UserError
 class Example:
     """With several choices, the likeliest should be `gold`. A single one should be what greedy decoding writes."""
 
-    choices: tuple[tuple[str, str], ...]  # each one's context, and its continuation, which starts with a space
+    choices: tuple[tuple[str, str], ...]  # each one's context, and its continuation, which starts with white space
     gold: int
 
     @property
@@ -84,13 +84,17 @@ def _lambada(text: Any) -> Example:
 
 
 def _own(query: Any, choices: Any, gold: Any) -> Example:
-    """`gold` is the right choice's index, or its text."""
+    """`gold` is the right choice's index, or its text. One space precedes a choice, however many the row has."""
     texts = _texts(choices)
-    if not isinstance(gold, str) or gold not in texts:
-        return _multiple_choice(_text(query), texts, _index(gold, len(texts)))
-    if gold in map(str, range(len(texts))) and texts[int(gold)] != gold:
-        raise BadRow(f"its gold {gold!r} is the text of one choice and the index of another. Make it a JSON number")
-    return _multiple_choice(_text(query), texts, texts.index(gold))
+    if isinstance(gold, str) and gold in texts:
+        if gold in map(str, range(len(texts))) and texts[int(gold)] != gold:
+            raise BadRow(f"its gold {gold!r} is the text of one choice and the index of another. Make it a JSON number")
+        gold = texts.index(gold)
+    index = _index(gold, len(texts))
+    context = _text(query).rstrip(" ")
+    if context[-1:].isspace():  # a line end or a tab takes the space's place
+        return _multiple_choice(context[:-1], texts, index, separator=context[-1])
+    return _multiple_choice(context, [text.lstrip(" ") for text in texts], index)
 
 
 @dataclass(frozen=True)
@@ -176,8 +180,8 @@ def _example(record: Record, row_format: _Format) -> Example:
         raise UserError(f"{record.where}: {problem}.") from None
 
 
-def _multiple_choice(query: str, choices: Sequence[str], gold: int) -> Example:
-    return Example(tuple((query, f" {choice}") for choice in choices), gold)
+def _multiple_choice(query: str, choices: Sequence[str], gold: int, separator: str = " ") -> Example:
+    return Example(tuple((query, separator + choice) for choice in choices), gold)
 
 
 def _text(value: Any) -> str:

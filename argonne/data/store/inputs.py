@@ -51,7 +51,8 @@ def find_inputs(
 
     A resumed run's store in `previous` stands in for files that are gone or on the Hub, if its manifest `matches`.
     """
-    groups = _group(options.val_data if validation else options.data, options.mix)
+    apart = bool(options.mix) or (validation and version >= 3)
+    groups = _group(options.val_data if validation else options.data, apart)
     split = "validation" if validation else "train"
 
     def reopen(before: Dataset | None, reading: ReadOptions) -> StoreT | None:
@@ -90,11 +91,11 @@ def find_inputs(
     return inputs
 
 
-def _group(items: Sequence[str] | None, mix: Sequence[float] | None) -> dict[str, list[str]]:
-    """Each source's items, by its name. They make one source, unless they are mixed or are stores."""
+def _group(items: Sequence[str] | None, apart: bool) -> dict[str, list[str]]:
+    """Each source's items, by its name. They make one source, unless they are kept `apart` or are stores."""
     items = list(items or ())
     stores = list(filter(is_token_store, items))
-    if len(items) > 1 and stores != items and not mix:
+    if len(items) > 1 and stores != items and not apart:
         if stores:
             raise UserError(
                 f"{stores[0]} is a token store, and is given together with files. Give each a weight with --mix."
@@ -102,7 +103,7 @@ def _group(items: Sequence[str] | None, mix: Sequence[float] | None) -> dict[str
         return {f"{items[0]} and {len(items) - 1} more": items}
     for item in items:
         if items.count(item) > 1:
-            raise UserError(f"{item} is given twice. Give it once, with the sum of its weights in --mix.")
+            raise UserError(f"{item} is given twice. Give it once, with the sum of any weights in --mix.")
     return {item: [item] for item in items}
 
 
