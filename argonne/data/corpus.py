@@ -26,6 +26,7 @@ from argonne.data.store.write import tokenize_text
 from argonne.data.stream import HeldChunks, StreamingDataset, TextDataset, plan_stream
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
+from argonne.data.tokenizer.settings import for_documents
 from argonne.data.tokenizer.train import cached_tokenizer
 from argonne.errors import UserError
 from argonne.files import cache_folder
@@ -155,7 +156,7 @@ def prepare_corpus(
     inputs = _find_text(options, before.sources, before.version)
     val_inputs = _find_text(options, before.val_sources, before.version, validation=True)
     tokenizer = tokenizer or _choose_tokenizer(inputs, options)
-    _check_tokenizer(inputs + val_inputs, tokenizer)
+    tokenizer = _checked_tokenizer(inputs + val_inputs, tokenizer)
 
     if not options.streaming:
         for item in val_inputs + inputs:
@@ -235,7 +236,7 @@ def scoring_batches(options: DataOptions, tokenizer: Tokenizer, block_size: int,
     """Batches of all of --data in order, or of its first --eval-tokens. No token store is written."""
     options.check()
     inputs = _find_text(options, (), DATA_VERSION)
-    _check_tokenizer(inputs, tokenizer)
+    tokenizer = _checked_tokenizer(inputs, tokenizer)
     ids = (part for item in inputs for part in _read_in_order(item, tokenizer))
     chosen = first_tokens(ids, options.eval_tokens) if options.eval_tokens else ids
     groups = batched(pack_text(chosen, block_size, tokenizer.end_id), batch_size)
@@ -295,10 +296,15 @@ def _choose_tokenizer(inputs: list[TextInput], options: DataOptions) -> Tokenize
     return tokenizer
 
 
-def _check_tokenizer(inputs: list[TextInput], tokenizer: Tokenizer) -> None:
+def _checked_tokenizer(inputs: list[TextInput], tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer as the data needs it. Before version 3, runs and stores ended documents with its own end token."""
+    made_with = {item.store.manifest.tokenizer for item in inputs if item.store}
+    if inputs[0].reading.version > 2 and tokenizer.fingerprint not in made_with:
+        tokenizer = for_documents(tokenizer)
     for item in inputs:
         if item.store and item.store.manifest.tokenizer != tokenizer.fingerprint:
             raise UserError(
                 f"the store {item.store.folder} was made with another tokenizer than this run's. "
                 "Give the files instead, or `prepare` them with the run's --tokenizer."
             )
+    return tokenizer

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from argonne.batch import Batch
+from argonne.batch import IGNORE, Batch
 from argonne.data.tokenizer import Tokenizer
 
 NOT_CAUSAL = "not causal: the model reads later tokens"  # stands beside each score of such a model
@@ -19,8 +19,9 @@ class Score:
 
     @staticmethod
     def of(loss: float, batch: Batch, tokenizer: Tokenizer) -> "Score":
-        labels = batch.labels
-        return Score(loss, len(labels), int(tokenizer.byte_lengths[labels].sum()))
+        scored = batch.targets != IGNORE
+        lengths = tokenizer.count_bytes(batch.inputs, batch.targets * scored)
+        return Score(loss, batch.labelled, int(lengths[scored].sum()))
 
     def __add__(self, other: "Score") -> "Score":
         return Score(self.loss + other.loss, self.tokens + other.tokens, self.bytes + other.bytes)

@@ -9,6 +9,7 @@ from gguf import GGUFWriter, TokenType
 from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.settings import generation_config, own_tokens, set_statement, tokenizer_config
+from argonne.data.tokenizer.train import WORD_PATTERN
 from argonne.errors import UserError
 
 Definition = dict[str, Any]  # tokenizer.json, or one of its parts
@@ -24,6 +25,7 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "dbrx",
     ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
+    ((WORD_PATTERN,), False): "qwen35",
 }
 _SPACE = "▁"  # as SentencePiece writes it
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}

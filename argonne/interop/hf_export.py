@@ -102,7 +102,7 @@ def _write_metadata(model: SavedModel, folder: Path, dtype: torch.dtype, facts: 
 
 
 def _splits_like_qwen(tokenizer: Tokenizer) -> bool:
-    return r"|\\p{N}| ?[^" in json.dumps(json.loads(tokenizer.definition).get("pre_tokenizer"))
+    return r"\\p{L}+|\\p{N}| ?[^" in json.dumps(json.loads(tokenizer.definition).get("pre_tokenizer"))
 
 
 def _write_weights(model: SavedModel, folder: Path, dtype: torch.dtype | None, meta: Mapping[str, Tensor]) -> None:

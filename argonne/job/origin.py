@@ -9,6 +9,7 @@ from argonne.console import log, plural
 from argonne.data.chat.conversations import Conversations
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
+from argonne.data.tokenizer.settings import is_same_tokenizer
 from argonne.errors import UserError
 from argonne.hub import fetch_folder
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, RopeScaling, Yarn
@@ -89,7 +90,7 @@ def own_tokenizer(model: "SavedModel", flags: Flags) -> Tokenizer:
     tokenizer = model.tokenizer or named
     if tokenizer is None:
         raise UserError("the starting model has no tokenizer with it. Name its tokenizer with --tokenizer.")
-    if named and named.fingerprint != tokenizer.fingerprint:
+    if named and not is_same_tokenizer(named, tokenizer):
         raise UserError(f"--tokenizer {source} is not the one that the starting model learned. Drop the flag.")
     if tokenizer.vocab_size > model.config.vocab_size:
         raise UserError(

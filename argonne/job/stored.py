@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from argonne.checkpoint.format import Origin, list_checkpoints
 from argonne.console import log, warn
 from argonne.data.tokenizer.files import load_tokenizer
+from argonne.data.tokenizer.settings import is_same_tokenizer
 from argonne.errors import UserError
 from argonne.hub import is_dataset
 from argonne.job.origin import FREE_IN_MODEL, FROM_SCRATCH_ONLY, find_origin, starting_model
@@ -158,7 +159,7 @@ class StoredRun:
             return
         if source == self.settings.get("tokenizer") and not os.path.exists(source):
             return  # the checkpoint has its own copy, so a Hub id needs no network
-        if load_tokenizer(source).fingerprint != self.checkpoint.header.tokenizer.fingerprint:
+        if not is_same_tokenizer(load_tokenizer(source), self.checkpoint.header.tokenizer):
             self.refuse(f"another tokenizer than {source}")
 
     def _drop_missing_data(self, changes: Flags) -> None:

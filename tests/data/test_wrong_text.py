@@ -107,6 +107,16 @@ def test_padding_is_not_trained_on(tmp_path, row):
         assert stored_ids(prepare(path, using=tokenizer)[0]) == [5, 6, 7, 2]
 
 
+@pytest.mark.parametrize(("rows", "ends", "begin_id"), [(94, 39, None), (94, 39, 1), (101, 0, None)])
+def test_packed_rows_get_no_more_end_tokens(tmp_path, rows, ends, begin_id):
+    tokenizer = Tokenizer(wide_tokenizer().definition, end_id=2, begin_id=begin_id)
+    ids = [5 + index % 4000 for index in range(rows * 128 - 9)]
+    for place in [127, 256, *range(300, 11_400, 300)][:ends]:  # also at a row's end, and at its start
+        ids[place] = 2
+    path = write_jsonl(tmp_path / "a.jsonl", [ids[at : at + 128] for at in range(0, len(ids), 128)], "input_ids")
+    assert stored_ids(prepare(path, using=tokenizer)[0]) == ids and ids.count(2) == ends
+
+
 def test_labels_that_mask_a_prompt_are_refused_unless_the_column_is_named(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]})
     with pytest.raises(UserError, match=r"line 1: its labels leave out more than padding.*--text-column input_ids"):

@@ -16,6 +16,7 @@ AWKWARD = [
     "two  spaces,   three\t\ttabs \n\n\r\n  and a trailing one ",
     "雪が降る。东京2024年 한국어 café naïve",
     "🙂🙂 👨‍👩‍👧 🇳🇱\u00a0x_y(z)={a:[1]};\n",
+    "किताबें, भाषाएँ। สวัสดีครับ x\u0301's ذَهَبَ \u0301a !\u0301? 1\ufe0f\u20e3 ❤\ufe0f.\n",
 ]
 
 
@@ -69,8 +70,9 @@ def llama2(folder):
 
 
 KINDS = {  # how to make each in a folder, and llama.cpp's name for its pre-tokenizer
-    "ours": (lambda _: train_tokenizer(AWKWARD * 2, 400), "gpt-2"),
-    "no merges": (lambda _: train_tokenizer(["a"], 261), "gpt-2"),
+    "ours": (lambda _: train_tokenizer(AWKWARD * 2, 400), "qwen35"),
+    "ours, in 0.2.0": (lambda _: train_tokenizer(AWKWARD * 2, 400, version=2), "gpt-2"),
+    "no merges": (lambda _: train_tokenizer(["a"], 261), "qwen35"),
     "smollm": (lambda _: trained(pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)), "smollm"),
     "llama3": (lambda _: replace(split_by_regex("{1,3}", ignore_merges=True), begin_id=1), "llama-bpe"),
     "llama3, always merging": (lambda _: split_by_regex("{1,3}"), "dbrx"),

@@ -107,6 +107,9 @@ def _render_all(
     for _ in islice(conversations, reading.skip_documents):
         skips.by_reason.clear()  # those records belong to an earlier shard
     for record, conversation in islice(conversations, reading.max_documents):
+        if reading.version > 2:
+            for message in conversation.messages:
+                settings.tokenizer.check_characters(message["content"], record.where)
         try:
             yield render(conversation, turns, settings.chat)
         except UserError as error:

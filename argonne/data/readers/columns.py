@@ -1,6 +1,7 @@
 """From a record to a document: its text column, a template over several, or its token ids without their padding."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from argonne.errors import UserError
 MASK_COLUMNS = ("attention_mask", "labels")  # these say which token ids are not to be trained on
 
 _PROBE_RECORDS = 100
+_SHORTEST_CONTEXT = 128
 _NOT_TEXT = "0123456789 \t\r\n.,:/+-"
 
 
@@ -86,6 +88,27 @@ def content_of(
     return value
 
 
+def is_packed(records: Iterable[Record], column: str, reading: ReadOptions, tokenizer: Tokenizer | None) -> bool:
+    """Whether the rows are ids that were cut from one sequence, wherever its documents end.
+
+    Such rows have one length, but for the last. They have end tokens inside them, or are too many to be so by chance.
+    """
+    if tokenizer is None or reading.version < 3:
+        return False
+    rows = []
+    for record in islice(records, _PROBE_RECORDS):
+        with suppress(BadRow):  # it is reported when it is read
+            content = content_of(record, column, reading, tokenizer)
+            if isinstance(content, str):
+                return False
+            if content is not None:
+                rows.append(content)
+    if len({len(ids) for ids in rows[:-1]}) != 1:
+        return False
+    has_ends_inside = any(tokenizer.end_id in ids[1:-1] for ids in rows)
+    return has_ends_inside or (len(rows) == _PROBE_RECORDS and len(rows[0]) >= _SHORTEST_CONTEXT)
+
+
 def _cell(column: str, record: Record) -> Any:
     name = _match(column, record.values)
     if name is None:
@@ -132,6 +155,8 @@ def _without_padding(ids: np.ndarray, record: Record, reading: ReadOptions, toke
         labels = np.zeros_like(ids)
     ignored = labels == IGNORE
     keep = _is_unpadded(ids, ignored, tokenizer) if mask is None else mask != 0
+    if mask is None and reading.version > 2:  # the first of the end tokens is no padding, and a packed row needs it
+        keep[1:] |= keep[:-1] & (ids[1:] == tokenizer.end_id)
     # Collators also ignore an end token that equals the pad token, and shifted labels have one too few.
     if np.count_nonzero(ignored & keep & (ids != tokenizer.end_id)) > 1 and not reading.text_column:
         raise UserError(

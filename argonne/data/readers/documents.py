@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
+from unicodedata import category
 
 import numpy as np
 
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import BadRow, File, Record, SkipCounter, format_of
-from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of
+from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of, is_packed
 from argonne.data.readers.csv import read_csv
 from argonne.data.readers.json import read_json
 from argonne.data.readers.text import open_text
@@ -44,6 +45,7 @@ class Chunk:
     content: str | np.ndarray  # text, including the overlap, or token ids
     start: FileOffset
     last: bool = True  # whether it ends its document
+    verbatim: bool = False  # ids from a packed sequence, which get no begin or end token
 
     @property
     def size(self) -> int:
@@ -51,7 +53,7 @@ class Chunk:
 
 
 def split_document(
-    blocks: Iterable[tuple[str, int, int]], start: FileOffset, tokenizer: Tokenizer | None
+    blocks: Iterable[tuple[str, int, int]], start: FileOffset, tokenizer: Tokenizer | None, version: int
 ) -> Iterator[Chunk]:
     """Split one document into chunks whose tokens, concatenated, equal those of the whole.
 
@@ -77,7 +79,7 @@ def split_document(
                 begin -= length
             if begin + ahead + _SEARCH_CHARS + OVERLAP_CHARS > len(text):
                 break
-            if cut := _find_cut(text, begin + ahead, tokenizer, anywhere=ahead > _LONGEST_WORD):
+            if cut := _find_cut(text, begin + ahead, tokenizer, version, anywhere=ahead > _LONGEST_WORD):
                 yield chunk(cut, last=False)
                 begin = cut - OVERLAP_CHARS
                 inside = True
@@ -87,12 +89,14 @@ def split_document(
         yield chunk(len(text), last=True)
 
 
-def _find_cut(text: str, probe: int, tokenizer: Tokenizer | None, anywhere: bool) -> int | None:
+def _find_cut(text: str, probe: int, tokenizer: Tokenizer | None, version: int, anywhere: bool) -> int | None:
     """Find a position after `probe` where cutting the text doesn't change the tokens before it.
 
     Any word boundary works for a tokenizer that we train, so its chunks are the same before and after training it.
     """
     word_ends = (match.start() for match in _WORD_END.finditer(text, probe, probe + _SEARCH_CHARS))
+    if version > 2:
+        word_ends = (cut for cut in word_ends if not _is_joined(text[cut - 1], text[cut]))
     for cut in range(probe, probe + _SEARCH_CHARS) if anywhere else islice(word_ends, _TRIES):
         if tokenizer is None:
             return cut
@@ -100,6 +104,13 @@ def _find_cut(text: str, probe: int, tokenizer: Tokenizer | None, anywhere: bool
         if tokenizer.encode(text[cut - OVERLAP_CHARS : cut + OVERLAP_CHARS])[: len(before)] == before:
             return cut
     return None
+
+
+def _is_joined(before: str, after: str) -> bool:
+    """A combining mark belongs to its letter, and a line break to the punctuation before it."""
+    if after in "\r\n":
+        return category(before)[0] not in "LMN"
+    return category(after)[0] == "M"
 
 
 def read_records(
@@ -148,6 +159,8 @@ def read_chunks(
         position = start if index == start.file else FileOffset(index, document=document)
         for chunk in _read_file(files[index], position, reading, tokenizer, skips):
             if document >= first:
+                if tokenizer and reading.version > 2 and isinstance(chunk.content, str):
+                    tokenizer.check_characters(chunk.content, files[index])
                 yield chunk
             if chunk.last:
                 document += 1
@@ -170,7 +183,7 @@ def _read_file(
         with open_text(file, skips, reading) as source:
             if not source.head:
                 skips.by_reason["empty"] += 1
-            yield from split_document(source.blocks(start.offset, start.number), start, tokenizer)
+            yield from split_document(source.blocks(start.offset, start.number), start, tokenizer, reading.version)
         return
     quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
     first_records = read_records(file, quiet, reading, columns_of(reading.text_column or "text"))
@@ -178,6 +191,7 @@ def _read_file(
     columns = columns_of(column)
     if re.search("ids|token", column.lower()):
         columns += MASK_COLUMNS
+    packed = is_packed(read_records(file, quiet, reading, columns), column, reading, tokenizer)
 
     document = start.document
     for record in read_records(file, skips, reading, columns, start.offset, start.number):
@@ -192,7 +206,7 @@ def _read_file(
         is_resumed = start.inside and document == start.document
         position = start if is_resumed else FileOffset(start.file, record.offset, record.number, document)
         if len(content) > CHUNK_CHARS and isinstance(content, str):
-            yield from split_document([(content, record.offset, record.number)], position, tokenizer)
+            yield from split_document([(content, record.offset, record.number)], position, tokenizer, reading.version)
         else:
-            yield Chunk(content, position)
+            yield Chunk(content, position, verbatim=packed)
         document += 1

@@ -71,18 +71,19 @@ def encode(chunks: Sequence[Chunk], tokenizer: Tokenizer) -> Encoded:
     ids = array("I")
     bounds = [0]
     for chunk in chunks:
+        is_closed = not chunk.last
         if not isinstance(chunk.content, str):  # ids, which get the begin and end tokens that they lack
-            given = chunk.content.tolist()
-            if given[:1] != opening:
+            if not chunk.verbatim and chunk.content[0] != tokenizer.begin_id:
                 ids.fromlist(opening)
-            ids.fromlist(given[:-1] if given[-1] == tokenizer.end_id else given)
+            ids.frombytes(chunk.content.tobytes())
+            is_closed = chunk.verbatim or ids[-1] == tokenizer.end_id
             text_bytes += int(tokenizer.byte_lengths[chunk.content].sum())
         elif chunk.start.inside:
             ids.fromlist(next(bodies).ids[next(overlap_lengths) :])
         else:
             ids.fromlist(opening)
             ids.fromlist(next(bodies).ids)
-        if chunk.last:
+        if not is_closed:
             ids.append(tokenizer.end_id)
         bounds.append(len(ids))
     return Encoded(np.asarray(ids, id_type(tokenizer)), bounds, text_bytes)

@@ -6,13 +6,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from argonne.errors import UserError
+
 # These fields keep the rest of the Hugging Face files of the same names, as JSON text so that they are hashable.
 HF_SETTINGS = ("tokenizer_config", "generation_config")
+
+# Between them, these have every byte that UTF-8 uses for printable text.
+_EVERY_SCRIPT = "".join(filter(str.isprintable, map(chr, [*range(0x800), *range(0x800, 0x20000, 0x400)])))
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +33,7 @@ class Tokenizer:
     chat_template: str | None = None
     tokenizer_config: str = "{}"  # these two only pass through, to exports
     generation_config: str = "{}"
+    document_end_id: int | None = None  # takes the place of `end_id` in pretraining, if the model's config has another
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size}, end_id={self.end_id}, begin_id={self.begin_id})"
@@ -79,3 +86,45 @@ class Tokenizer:
         for id_, added in self.backend.get_added_tokens_decoder().items():
             lengths[id_] = 0 if added.special else len(added.content.encode())
         return lengths
+
+    def count_bytes(self, previous: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """The bytes of text that each of `ids` adds after its `previous` one. Both are [..., time]."""
+        lengths = self.byte_lengths[ids]
+        first, second, third = (self.backend.token_to_id(f"<0x{byte:X}>") or -1 for byte in "▁".encode())
+        ends_space = (previous == second) & (ids == third)  # a space that has no token is the three bytes of ▁
+        ends_space[..., 1:] &= previous[..., :-1] == first
+        lengths -= 2 * ends_space
+        if self.byte_lengths[self.encode("a")].sum() > 1:  # it puts a space before each text
+            opening = self.end_id if self.begin_id is None else self.begin_id
+            lengths -= (previous == opening) & (lengths > 0)
+        return lengths
+
+    def check_characters(self, text: str, where: object) -> None:
+        """Refuse a text with characters that have no token, not even for their bytes or for the unknown."""
+        if self._covers_every_script:
+            return
+        visible = (char for char in dict.fromkeys(text) if char.isprintable() or char in "\t\n")
+        if lost := "".join(filterfalse(self._covers, visible)):
+            raise UserError(
+                f"{where} has characters that the tokenizer would drop, having no token for them: {lost[:40]!r}. "
+                "Remove them, or use a --tokenizer that has them."
+            )
+
+    @cached_property
+    def _covers_every_script(self) -> bool:
+        return self._covers(_EVERY_SCRIPT + "\t\n")
+
+    def _covers(self, text: str) -> bool:
+        try:
+            self._strict_backend.encode(text)
+        except Exception:  # `tokenizers` raises a bare Exception
+            return False
+        return True
+
+    @cached_property
+    def _strict_backend(self) -> tokenizers.Tokenizer:
+        """A BPE with no unknown token drops what it doesn't know, and one whose unknown token is missing raises."""
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        if isinstance(backend.model, tokenizers.models.BPE) and not backend.model.unk_token:
+            backend.model.unk_token = "a token that no vocabulary has"
+        return backend

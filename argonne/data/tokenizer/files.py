@@ -40,7 +40,8 @@ OLDER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json
 # Left over from another tokenizer, these would override what `save_tokenizer` writes.
 OVERRIDING_FILES = (TEMPLATE, "additional_chat_templates", "special_tokens_map.json", "added_tokens.json")
 
-_END_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
+_DOCUMENT_ENDS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]")
+_END_TOKENS = (*_DOCUMENT_ENDS, "<|im_end|>", "[SEP]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 _PLAIN_CLASSES = (None, "GPT2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend")
@@ -107,7 +108,7 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(f"{path} is not a tokenizer: {error}. Give a tokenizer.json or its folder.") from error
     settings = read_tokenizer_config(folder) if folder else {}
-    stops = read_stop_ids(folder) if folder else []
+    stops = read_stop_ids(folder / "generation_config.json", folder / "config.json") if folder else []
     if _add_listed_tokens(backend, settings, path, folder):
         definition = backend.to_str()
     sides = {"padding_side": backend.padding, "truncation_side": backend.truncation}
@@ -144,7 +145,18 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
         if unused := [name for name in templates if name != "tool_use"]:
             warn(f"Argonne doesn't use these chat templates in {folder}, but exports keep them: {', '.join(unused)}.")
         settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    tokenizer = replace(tokenizer, document_end_id=_document_end(backend, ends[0], folder))
     return keep_settings(tokenizer, settings, folder)
+
+
+def _document_end(backend: tokenizers.Tokenizer, end_id: int, folder: Path) -> int | None:
+    """The end token in config.json, if the tokenizer's own is another kind, such as the end of a turn.
+
+    It must have a usual spelling, since many configs keep the default id of their class.
+    """
+    usual = set(map(backend.token_to_id, _DOCUMENT_ENDS))
+    named = next(iter(read_stop_ids(folder / "config.json")), None)
+    return named if named in usual and end_id not in usual else None
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Settings, path: Path, folder: Path | None) -> bool:
@@ -218,8 +230,10 @@ def _from_merges(folder: Path) -> str:
     settings = read_tokenizer_config(folder)
     if settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         return _convert(folder / "vocab.json", "AutoTokenizer").to_str()
+    vocabulary = read_json(folder / "vocab.json")  # the library's own reader takes no BOM and no blank line
+    lines = _read_text(folder / "merges.txt").splitlines()
+    merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     try:
-        vocabulary, merges = models.BPE.read_file(f"{folder}/vocab.json", f"{folder}/merges.txt")
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(f"vocab.json and merges.txt in {folder} don't make a tokenizer: {error}.") from error

@@ -49,8 +49,9 @@ def _as_text(tokens: Any) -> Any:
     return list(map(_as_text, tokens)) if isinstance(tokens, list) else tokens
 
 
-def read_stop_ids(folder: Path) -> list[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
+def read_stop_ids(*paths: Path) -> list[int]:
+    """The `eos_token_id` of the first file that has one."""
+    for path in paths:
         if (stops := read_json(path).get("eos_token_id")) is not None:
             if not all(type(id_) is int for id_ in _as_list(stops)):
                 raise UserError(f"eos_token_id in {path} is {stops!r}, but must be an id or a list of ids.")
@@ -118,6 +119,23 @@ def inherit_settings(tokenizer: Tokenizer, base: Tokenizer) -> Tokenizer:
     )
 
 
+def for_documents(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer with the end token that its model's documents had. A chat's turns still end as they did."""
+    end_id = tokenizer.document_end_id
+    if end_id is None:
+        return tokenizer
+    template = tokenizer.chat_template
+    if template and "eos_token" in template:
+        template = set_statement("eos_token", own_tokens(tokenizer)["eos_token"]) + template
+    stop_ids = tuple(id_ for id_ in (tokenizer.end_id, *tokenizer.stop_ids) if id_ != end_id)
+    return replace(tokenizer, end_id=end_id, stop_ids=stop_ids, chat_template=template, document_end_id=None)
+
+
+def is_same_tokenizer(named: Tokenizer, stored: Tokenizer) -> bool:
+    """Whether a model that was trained with `named` would have `stored`."""
+    return stored.fingerprint in (named.fingerprint, for_documents(named).fingerprint)
+
+
 def with_longer_context(tokenizer: Tokenizer, block_size: int) -> Tokenizer:
     """Raise `model_max_length`, at which transformers truncates, for a model whose context has been extended."""
     settings = json.loads(tokenizer.tokenizer_config)
@@ -147,7 +165,7 @@ def generation_config(tokenizer: Tokenizer) -> Settings:
 
 def special_ids(tokenizer: Tokenizer) -> Settings:
     """The BOS, EOS and padding ids for transformers' generation config."""
-    stops = list(dict.fromkeys([tokenizer.end_id, *tokenizer.stop_ids]))
+    stops = list(dict.fromkeys([for_documents(tokenizer).end_id, tokenizer.end_id, *tokenizer.stop_ids]))
     return {
         "bos_token_id": tokenizer.end_id if tokenizer.begin_id is None else tokenizer.begin_id,
         "eos_token_id": stops if len(stops) > 1 else stops[0],

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from argonne.console import format_bytes, log
-from argonne.data.options import DataOptions, ReadOptions
+from argonne.data.options import DATA_VERSION, DataOptions, ReadOptions
 from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
 from argonne.data.readers.documents import CHUNK_CHARS, OVERLAP_CHARS, Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.readers.json import has_lines
@@ -27,6 +27,12 @@ from argonne.files import cache_folder
 SAMPLE_CHARS = 48_000_000
 
 SPECIAL_TOKENS = ("<|start_of_text|>", "<pad>", "<|end_of_text|>", "<unk>", "<mask>")
+
+# Qwen 3.5's words, which llama.cpp knows. GPT-2's would cut a word at each combining mark, such as a Hindi vowel.
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 
 _WORD_CHARS = 256
 
@@ -61,7 +67,7 @@ def cached_tokenizer(sources: Sequence[Input], options: DataOptions) -> Tokenize
             total += chars
         vocab_size = options.vocab_size or auto_vocab_size(total)
         log(f"training a tokenizer of {vocab_size:,} tokens on {format_bytes(sum(map(len, texts)))} of text")
-        tokenizer = train_tokenizer(texts, vocab_size)
+        tokenizer = train_tokenizer(texts, vocab_size, sources[0].reading.version)
         if tokenizer.vocab_size < vocab_size:
             log(f"the text is enough for a vocabulary of only {tokenizer.vocab_size:,} tokens")
         write_versioned(path, tokenizer)
@@ -75,10 +81,12 @@ def auto_vocab_size(text_bytes: int) -> int:
     return int(min(32_768, max(512, 1024 * 2.0**doublings)))
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], vocab_size: int, version: int = DATA_VERSION) -> Tokenizer:
     """Train a BPE. It has fewer than `vocab_size` tokens if the texts run out of pairs that occur twice."""
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=version < 3)  # GPT-2's words, before that
+    backend.pre_tokenizer = as_bytes if version < 3 else pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

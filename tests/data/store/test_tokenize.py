@@ -40,7 +40,7 @@ def test_a_long_document_has_the_tokens_it_has_whole(tmp_path, small_pieces, fam
 def test_text_with_no_word_ends_is_still_cut_and_loses_nothing(small_pieces, monkeypatch):
     monkeypatch.setattr(documents, "_LONGEST_WORD", 500)
     text, tokenizer = "riverstone" * 1000, own_tokenizer()
-    chunks = list(documents.split_document([(text, 0, 1)], documents.FileOffset(), tokenizer))
+    chunks = list(documents.split_document([(text, 0, 1)], documents.FileOffset(), tokenizer, version=3))
     assert max(chunk.size for chunk in chunks) < 1000
     assert tokenize.encode(chunks, tokenizer).ids.tolist() == ids_of([text], tokenizer)
 

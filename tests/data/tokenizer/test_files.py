@@ -79,6 +79,22 @@ def test_merges_that_are_cut_short_are_refused(folder):
         load_tokenizer(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("vocab.json", lambda text: "\ufeff" + text),
+        ("merges.txt", lambda text: "\ufeff" + text),
+        ("merges.txt", lambda text: text.replace("\n", "\r\n")),
+        ("merges.txt", lambda text: "\n" + text.replace("\n", "\n\n")),
+    ],
+)
+def test_vocab_and_merges_as_editors_save_them(name, saved, folder):
+    (folder / "tokenizer.json").unlink()
+    clean = load_tokenizer(folder)
+    (folder / name).write_bytes(saved((folder / name).read_text("utf-8")).encode())
+    assert load_tokenizer(folder) == clean
+
+
 def test_two_begin_tokens_are_refused(folder):
     wrap_texts(folder, f"{BEGIN} {END} $A")
     with pytest.raises(UserError, match="2 tokens before"):

@@ -8,12 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from argonne.data.options import ReadOptions
+from argonne.data.corpus import prepare_corpus
+from argonne.data.options import DataOptions, ReadOptions
+from argonne.data.readers.documents import FileOffset, split_document
 from argonne.data.tokenizer import train
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.train import auto_vocab_size, train_tokenizer
 from argonne.errors import UserError
 from tests.data.samples import held_out, own_tokenizer, prepare, prose, some_documents, stored_ids, write_jsonl
+from tests.interop.tokenizer_kinds import AWKWARD, split_by_regex
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -24,6 +27,28 @@ def test_a_new_tokenizer_has_the_special_tokens_and_every_byte():
     assert [tokenizer.backend.id_to_token(id_) for id_ in range(5)] == specials
     assert (tokenizer.vocab_size, tokenizer.end_id, tokenizer.begin_id) == (5 + 256 + 2, 2, None)
     assert tokenizer.decode(tokenizer.encode("a\r\n\n\t雪🙂")) == "a\r\n\n\t雪🙂"
+
+
+@pytest.mark.parametrize("sentence", ["भारत एक विशाल देश है जिसमें कई भाषाएँ बोली जाती हैं", "ذَهَبَ الوَلَدُ إِلَى المَدْرَسَةِ"])
+def test_a_word_keeps_its_combining_marks_unless_an_earlier_release_began_the_run(tmp_path, sentence):
+    options = DataOptions(data=(str(write_jsonl(tmp_path / "a.jsonl", [f"{sentence} {n}" for n in range(50)])),))
+    new, old = (prepare_corpus(options, version=version)[1] for version in (3, 2))
+    assert [new.decode([id_]).strip() for id_ in new.encode(sentence)] == sentence.split()
+    assert len(old.encode(sentence)) > 3 * len(sentence.split())
+
+
+def test_a_long_document_is_not_cut_before_a_mark(small_pieces):
+    text = "भाषाएँ,किताबें।\nवृक्षों.\nदेश," * 300
+    tokenizer = train_tokenizer([text], 400)
+    chunks = list(split_document([(text, 0, 1)], FileOffset(), None, version=3))
+    assert len(chunks) > 20
+    assert [id_ for chunk in chunks for id_ in tokenizer.encode(train._text(chunk))] == tokenizer.encode(text)
+
+
+def test_text_without_marks_is_split_as_by_qwen_2_s_pattern_which_ollama_0_24_always_uses():
+    qwen = split_by_regex("").backend.pre_tokenizer
+    for text in (*AWKWARD[:4], prose(300)):
+        assert own_tokenizer().backend.pre_tokenizer.pre_tokenize_str(text) == qwen.pre_tokenize_str(text)
 
 
 @given(st.text())
@@ -57,7 +82,7 @@ def test_the_vocabulary_follows_the_amount_of_text():
 def learnt_from(monkeypatch):
     texts = []
     monkeypatch.setattr(
-        train, "train_tokenizer", lambda sample, size: train_tokenizer(texts.extend(sample) or sample, size)
+        train, "train_tokenizer", lambda sample, *rest: train_tokenizer(texts.extend(sample) or sample, *rest)
     )
     return texts
 
