@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ import transformers
 
 from argonne.errors import UserError
 from argonne.evaluate import main
+from tests.data.chat.styles import assistant, user, write_rows
 from tests.inference.models import tiny_model
+from tests.inference.spelling import byte_tokenizer
 
 TEXT = "雪 falls on the text that quotes <end>, and on 🙂."
 
@@ -84,3 +87,53 @@ def test_a_diverged_model_still_gives_valid_json(capsys, argv):
 def test_bad_input_is_named(argv, flags, message):
     with pytest.raises(UserError, match=message):
         main(argv + flags)
+
+
+def test_each_item_is_scored_apart(capsys, argv, tmp_path):
+    (other := tmp_path / "other.txt").write_text("Another text, of 27 bytes. ")
+    alone = {item: scored(capsys, [*argv[:2], item]) for item in (argv[2], str(other))}
+    both = scored(capsys, [*argv, str(other)])
+    assert both["sources"] == alone
+    assert both["val_loss"] * both["tokens"] == pytest.approx(sum(x["val_loss"] * x["tokens"] for x in alone.values()))
+    main([*argv, str(other)])
+    assert f"  {other}: loss {alone[str(other)]['val_loss']:.4f}" in capsys.readouterr().out
+
+
+PAIRS = [("Hi", "Hello"), ("2+2?", "4, of course")]
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        (lambda q, a: {"messages": [user(q), assistant(a)], "source": "a note"}, []),
+        (lambda q, a: {"question": q, "answer": a}, []),
+        (lambda q, a: {"x": q, "y": a, "text": "both"}, ["--prompt-column", "x", "--response-column", "y"]),
+    ],
+)
+def test_conversations_are_scored_on_their_answers_each_by_itself(capsys, argv, tmp_path, row, flags):
+    template = TEMPLATE + "{% if add_generation_prompt %}a:{% endif %}"
+    model = tiny_model(tokenizer=byte_tokenizer(chat_template=template), block_size=64).eval()
+    model.save_pretrained(argv[0])
+    total = 0
+    for question, answer in PAIRS:
+        labels = [*model.tokenizer.encode(answer), 0]
+        ids = torch.tensor([[*model.tokenizer.encode(f"u:{question}"), 0, *model.tokenizer.encode("a:"), *labels]])
+        logits = model(ids[:, :-1])[0][0, -len(labels) :]
+        total += torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="sum").item()
+    path = write_rows(tmp_path / "chat.jsonl", [row(*pair) for pair in PAIRS])
+    result = scored(capsys, [*argv[:2], str(path), *flags])
+    assert (result["tokens"], result["bytes"]) == (19, 17)
+    assert result["val_loss"] == pytest.approx(total / 19, abs=1e-4)
+
+
+def test_rows_with_a_text_column_stay_text(capsys, argv, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "Hi", "answer": "Hello", "text": "Hi! Hello"}])
+    assert scored(capsys, [*argv[:2], str(path)])["bytes"] == 9
+
+
+def test_a_checkpoint_is_scored_with_its_run_s_document_masks(capsys):
+    release = Path(__file__).parent / "fixtures" / "released-0.1.0"
+    argv = [str(release / "muon" / "run"), "--data", str(release / "rows.jsonl"), "--eval-tokens", "300"]
+    assert scored(capsys, argv) == scored(capsys, [*argv, "--document-masks"])
+    assert scored(capsys, argv) != scored(capsys, [*argv, "--no-document-masks"])

@@ -4,18 +4,20 @@ import json
 
 import pytest
 
-from argonne import evaluate
+from argonne import evaluate, finetune
+from tests.data.chat.styles import write_rows
 from tests.data.samples import prose, some_documents, write_jsonl
 from tests.inference.models import tiny_model
-from tests.runs import checked_run, rows, write_text
+from tests.runs import as_arguments, checked_run, rows, write_text
 
 pytestmark = pytest.mark.slow
 
 SHORT = {"steps": 4, "eval_every": 2, "sample_every": 0, "batch_size": 4, "lr": 0.01, "device": "cpu", "threads": 1}
+SHORT |= {"precision": "fp32", "compile": False}
 
 
 def evaluations(**flags):
-    checked_run(**SHORT | {"init_from": "base", "precision": "fp32", "compile": False} | flags)
+    checked_run(**SHORT | {"init_from": "base"} | flags)
     return {row["step"]: row for row in rows(flags["out"]) if "val_loss" in row}
 
 
@@ -51,3 +53,26 @@ def test_a_mix_with_one_val_data_gives_its_sources_no_loss(tmp_path, capsys):
     assert [set(source) for source in logged[4]["sources"].values()] == [{"tokens", "epochs"}] * 2
     assert logged[4]["val_bytes"] == (tmp_path / "domain.txt").stat().st_size
     assert "not finite" not in capsys.readouterr().err
+
+
+def test_evaluate_gives_what_a_run_with_document_masks_and_short_sequences_logged(tmp_path, capsys):
+    flags = {"data": "train.txt", "val_data": "general.jsonl", "document_masks": True, "block_size": 12}
+    logged = evaluations(**flags, out=tmp_path / "run")[4]["val_loss"]
+    for model in ("run", "run/checkpoint_step_4.pth", "run/final"):
+        assert evaluated(capsys, model, "--data", "general.jsonl")["val_loss"] == pytest.approx(logged, abs=1e-5)
+    unmasked = evaluated(capsys, "run", "--data", "general.jsonl", "--no-document-masks")
+    assert unmasked["val_loss"] != pytest.approx(logged, abs=1e-3)
+
+
+def test_a_fine_tune_has_a_curve_for_each_item_which_evaluate_repeats(tmp_path, capsys):
+    tiny_model(block_size=128).save_pretrained("base")
+    for name, first in (("train", 0), ("sums", 20), ("more", 30)):
+        pairs = [{"question": f"{n}+1?", "answer": f"<<{n}+1>> {n + 1}"} for n in range(first, first + 8)]
+        write_rows(tmp_path / f"{name}.jsonl", pairs)
+    items = ["sums.jsonl", "more.jsonl"]
+    flags = ["--model", "base", "--data", "train.jsonl", "--val-data", *items, "--mask-between", "<<", ">>"]
+    assert finetune.main([*flags, "--out", "run", *as_arguments(SHORT)]) == 0
+    first, *_, last = (row for row in rows(tmp_path / "run") if "val_loss" in row)
+    assert (first["step"], list(first["sources"])) == (0, items)
+    for item, expected in evaluated(capsys, "run", "--data", *items)["sources"].items():
+        assert last["sources"][item]["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)

@@ -73,7 +73,7 @@ class Conversations(BatchSource):
         for source in (*self.sources, *self.val_sources):
             store = source.store
             if store.manifest.truncated or store.manifest.dropped:
-                lines.append(f"  {source.name}: {_describe_losses(store.manifest)}")
+                lines.append(f"  {source.name}: {describe_losses(store.manifest)}")
             lines += [f"  {source.name}: {printable(line)}" for line in store.unused()]
         return "\n".join(lines)
 
@@ -87,7 +87,7 @@ class Conversations(BatchSource):
             capacity = len(PackedSequences(source.store, source.training, self.block_size)) * self.block_size
             full = source.training.tokens / capacity
             paragraphs.append(
-                f"{source.name}: {store.manifest.examples:,} examples, {_describe_losses(store.manifest)}. "
+                f"{source.name}: {store.manifest.examples:,} examples, {describe_losses(store.manifest)}. "
                 f"Sequences of {self.block_size:,} tokens are {full:.1%} full."
             )
         return printable("\n\n".join(paragraphs))
@@ -119,7 +119,7 @@ class Conversations(BatchSource):
         return (packed[index] for index in range(len(packed)))
 
 
-def _describe_losses(manifest: ExampleManifest) -> str:
+def describe_losses(manifest: ExampleManifest) -> str:
     return f"{manifest.truncated:,} truncated, {describe_dropped(manifest.dropped)}"
 
 

@@ -15,8 +15,8 @@ _REPEATABLE = arg(constructor=UseAppendAction[Markers], metavar="START END", hel
 
 
 @dataclass(frozen=True)
-class ChatOptions:
-    """Conversations."""
+class LabelOptions:
+    """How conversations are read and labelled."""
 
     prompt_column: Given[str] = None
     """The column that holds the user's turn. Default: recognised from the column names."""
@@ -28,11 +28,17 @@ class ChatOptions:
     """Don't train on the parts of an answer from START to END, such as a tool's result."""
     train_on_all: Given[bool] = None
     """Train on every token, not just on the assistant's."""
-    add_tokens: Annotated[Given[tuple[str, ...]], arg(metavar="TOKEN...")] = None
-    """New tokens for the vocabulary. Each is encoded as one token, also inside messages."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mask_between", self.mask_between or None)  # an absent flag is parsed as ()
+
+
+@dataclass(frozen=True)
+class ChatOptions(LabelOptions):
+    """Conversations."""
+
+    add_tokens: Annotated[Given[tuple[str, ...]], arg(metavar="TOKEN...")] = None
+    """New tokens for the vocabulary. Each is encoded as one token, also inside messages."""
 
     def check(self) -> None:
         if not all(marker for pair in self.mask_between or () for marker in pair):
