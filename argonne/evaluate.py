@@ -59,6 +59,8 @@ class Options(PlacedModelOptions):
     """The column of text or ids, or a template like '{q}\\n{a}'."""
     format: Given[Format] = None
     """The format of the files. By default each file's suffix says it."""
+    separator: Annotated[Given[str], arg(metavar="TEXT")] = None
+    """What ends a document inside a text file."""
     encoding: Given[str] = None
     """The files' encoding, such as cp1251. By default detected."""
     skip_documents: Given[int] = None

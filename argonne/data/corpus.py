@@ -13,7 +13,7 @@ from argonne.data.loader import BatchSource, Cursor, Rows, batched, collate_text
 from argonne.data.migrations import without_leaks
 from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
-from argonne.data.readers.documents import no_documents, read_chunks
+from argonne.data.readers.documents import no_documents, read_chunks, with_column
 from argonne.data.scored_text import tokens_within
 from argonne.data.store.cache import digest_of
 from argonne.data.store.dataset import MemmapDataset, dataset_of
@@ -235,7 +235,7 @@ def _check_new_corpus(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> floa
 def scoring_batches(options: DataOptions, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[Batch]:
     """Batches of all of --data in order, or of its first --eval-tokens. No token store is written."""
     options.check()
-    inputs = _find_text(options, (), DATA_VERSION)
+    inputs = _find_text(options, (), DATA_VERSION, split="validation")
     tokenizer = _checked_tokenizer(inputs, tokenizer)
     ids = (part for item in inputs for part in _read_in_order(item, tokenizer))
     chosen = first_tokens(ids, options.eval_tokens) if options.eval_tokens else ids
@@ -259,13 +259,14 @@ def _read_in_order(item: TextInput, tokenizer: Tokenizer) -> Iterator[np.ndarray
 
 
 def _find_text(
-    options: DataOptions, previous: Sequence[TextDataset], version: int, validation: bool = False
+    options: DataOptions, previous: Sequence[TextDataset], version: int, validation: bool = False, split: str = "train"
 ) -> list[TextInput]:
     def matches(reading: ReadOptions, manifest: TokenManifest) -> bool:
         return manifest.reading == reading.selection
 
-    inputs = find_inputs(options, previous, TokenStore, matches, version, validation)
+    inputs = find_inputs(options, previous, TokenStore, matches, version, validation, split)
     for item in inputs:
+        item.reading = with_column(item.files, item.reading)
         if item.store and item.reading.is_shard and not matches(item.reading, item.store.manifest):
             raise UserError(
                 f"{item.name} is already tokenized. Give --skip-documents and --max-documents to `prepare`, "

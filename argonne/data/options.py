@@ -37,6 +37,8 @@ class DataOptions:
     """The column of text or ids, or a template such as '{q}\\n{a}'. One for all, or one for each --mix weight."""
     format: Given[Format] = None
     """The format of the files. By default each file's suffix says it."""
+    separator: Annotated[Given[str], arg(metavar="TEXT")] = None
+    """What ends a document inside a text file, such as '\\n\\n'. By default an end token on a line of its own."""
     encoding: Given[str] = None
     """The encoding of text, JSON and CSV files, such as cp1251. By default it is detected."""
     dedup: Given[bool] = None
@@ -72,6 +74,8 @@ class DataOptions:
             raise UserError(f"--mix is {self.mix}, but every weight must be a number above 0")
         if self.dedup and self.streaming:
             raise UserError("--dedup reads all the data before training, which a stream doesn't. Drop one of them.")
+        if self.separator == "":
+            raise UserError("--separator is empty. Quote it, as in --separator '\\n\\n'.")
         count = len(self.text_column or ())
         if count > 1 and len(self.mix or ()) != count:
             raise UserError(f"--text-column has {count} values, one for each source. Give --mix as many weights.")
@@ -83,11 +87,15 @@ class DataOptions:
             raise UserError(f"--encoding {self.encoding} is unknown. Give a name such as utf-8 or cp1251.") from None
 
 
+def _unescaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
 @cache
 def parse_template(column: str) -> tuple[tuple[str, str | None], ...]:
     """A template's pieces of text, each with the column after it. A plain column's name has none."""
     try:
-        pieces = list(Formatter().parse(column.replace("\\n", "\n").replace("\\t", "\t")))
+        pieces = list(Formatter().parse(_unescaped(column)))
     except ValueError as error:
         raise UserError(f"--text-column {column!r} is not a template ({error}). Double a brace that is text.") from None
     if any(name == "" or spec or conversion for _, name, spec, conversion in pieces):
@@ -114,6 +122,8 @@ class ReadOptions(Selection):
     encoding: str | None = None
     version: int = 1
     format: Format | None = None
+    separator: str | None = None
+    column: str | None = None  # without --text-column, the one in the source's first table
 
     @staticmethod
     def of(options: DataOptions, source: int, version: int) -> "ReadOptions":
@@ -126,6 +136,7 @@ class ReadOptions(Selection):
             encoding=options.encoding,
             version=version,
             format=options.format,
+            separator=options.separator and _unescaped(options.separator),
         )
 
     @property
@@ -136,7 +147,7 @@ class ReadOptions(Selection):
     def key(self) -> dict[str, Any]:
         """What cache keys and a stream's identity hash. A later option counts only if it is given, so old keys stay."""
         key = asdict(self if self.version > 1 else self.selection)
-        later = {"format": self.format}
+        later = {"format": self.format, "separator": self.separator, "column": self.column}
         return {name: value for name, value in (key | later).items() if value or name not in later}
 
     @property

@@ -12,9 +12,9 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
 from argonne.batch import IGNORE
 from argonne.data.corpus import Corpus, prepare_corpus
-from argonne.data.options import DataOptions, ReadOptions
+from argonne.data.options import DATA_VERSION, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter
-from argonne.data.readers.documents import read_chunks
+from argonne.data.readers.documents import read_chunks, with_column
 from argonne.data.readers.sources import find_files
 from argonne.data.store.tokens import TokenStore
 from argonne.data.tokenizer import Tokenizer
@@ -85,7 +85,9 @@ def wide_tokenizer(size=5000):
 
 
 def read_documents(*paths, skips=None, **reading):
-    chunks = read_chunks(find_files(paths), ReadOptions(version=2, **reading), None, skips=skips or SkipCounter())
+    options = ReadOptions(**{"version": DATA_VERSION} | reading)
+    files = find_files(paths, options)
+    chunks = read_chunks(files, with_column(files, options), None, skips=skips or SkipCounter())
     return [chunk.content for chunk in chunks]
 
 

@@ -10,7 +10,7 @@ from argonne import prepare as command
 from argonne import train
 from argonne.data.chat.formats import Columns, conversation_records, recognise
 from argonne.data.corpus import prepare_corpus
-from argonne.data.options import DataOptions
+from argonne.data.options import DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import save_tokenizer
@@ -37,24 +37,6 @@ def write_rows(path, *rows):
     return path
 
 
-def test_a_few_scripts_do_not_outvote_the_data(tmp_path):
-    texts = some_documents(200)
-    write_jsonl(tmp_path / "d/train.jsonl", texts)
-    for name in ("get.sh", "clean.py", "count.py"):
-        (tmp_path / "d" / name).write_text("print(1)\n" * 20)
-    assert read_documents(tmp_path / "d") == texts
-    (tmp_path / "d/clean.py").write_text("print(1)\n" * 1000)
-    with pytest.raises(UserError, match=r"unclear whether .*train\.jsonl is data"):
-        read_documents(tmp_path / "d")
-
-
-def test_text_with_an_unknown_suffix_is_not_left_out_for_a_small_table(tmp_path):
-    write_jsonl(tmp_path / "d/about.json", ["Wikipedia"])
-    (tmp_path / "d/wiki.raw").write_text("word " * 10_000)
-    with pytest.raises(UserError, match=r"unclear whether .*wiki\.raw is data"):
-        read_documents(tmp_path / "d")
-
-
 @pytest.mark.parametrize("pattern", ["data/{}-00000-of-00001.parquet", "{}/0.parquet", "wiki.{}.parquet"])
 def test_a_folder_s_splits_are_honoured(tmp_path, pattern, capsys):
     splits = {"train": some_documents(30), "validation": some_documents(5, 1), "test": some_documents(7, 2)}
@@ -74,15 +56,10 @@ def test_a_folder_s_splits_are_honoured(tmp_path, pattern, capsys):
     assert prepare(tmp_path / "d", using=tokenizer, known=corpus)[0] == corpus
 
 
-def test_a_glob_reads_every_split_with_a_warning_and_a_word_in_a_title_is_no_split(tmp_path, capsys):
-    for name in ("train", "test"):
-        write_jsonl(tmp_path / f"d/{name}.jsonl", [name])
-    assert read_documents(tmp_path / "d/*.jsonl") == ["test", "train"]
+def test_splits_that_are_named_one_by_one_are_read_with_a_warning(tmp_path, capsys):
+    paths = [write_jsonl(tmp_path / f"{name}.jsonl", [name]) for name in ("train", "test")]
+    assert read_documents(*paths) == ["train", "test"]
     assert "test.jsonl is named like data that is not for training" in capsys.readouterr().err
-    (tmp_path / "books").mkdir()
-    for title in ("a blood test", "the night train", "war and peace"):
-        (tmp_path / f"books/{title}.txt").write_text("Well, Prince, so Genoa" if "war" in title else title)
-    assert len(read_documents(tmp_path / "books")) == 3
 
 
 @pytest.mark.parametrize(
@@ -182,7 +159,9 @@ def test_the_commands_show_the_text_the_repeats_and_the_leaked_benchmark(tmp_pat
 
 
 def conversations(path):
-    return [recognise(record.values, Columns())[0] for record in conversation_records([path], SkipCounter())]
+    return [
+        recognise(record.values, Columns())[0] for record in conversation_records([path], SkipCounter(), ReadOptions())
+    ]
 
 
 def calling(arguments):

@@ -237,7 +237,9 @@ def _marked_records(file: File, skips: SkipCounter, reading: ReadOptions) -> Ite
     One ends at an end-of-text marker, or where more line breaks precede a question than preceded the last answer.
     """
     with open_text(file, skips, reading) as source:
-        text = "".join(block for block, _, _ in source.blocks(0, 1))
+        text = "".join(source.blocks())
+    if reading.separator:
+        text = text.replace(reading.separator, "<|endoftext|>")
     start = 0
     line = 1
     usual = None  # the line breaks before the last answer

@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,11 @@ from argonne.console import format_bytes, log, plural
 from argonne.data.options import Format
 from argonne.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 File = Path | str  # a local file, or a URL
 
 _FORMATS: dict[str, Format] = {
@@ -28,6 +34,13 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv",
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+TABLES = ("arrow", "parquet", "jsonl", "json", "csv", "tsv")
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
 
 MAX_RECORD_BYTES = 128_000_000
 
@@ -63,7 +76,7 @@ def open_raw(file: File) -> Iterator[BinaryIO]:
     try:
         with file.open("rb") if isinstance(file, Path) else _open_url(file) as raw:
             yield raw
-    except (EOFError, zlib.error, lzma.LZMAError) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise damaged(file, error) from error
     except OSError as error:
         if error.errno is None and isinstance(file, Path):  # raised by a decompressor, not by the OS
@@ -102,12 +115,18 @@ def decompress(raw: BinaryIO, file: File) -> Any:
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
         return bz2.open(raw)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        import pyarrow as pa
-
-        return pa.input_stream(raw, compression="zstd")
+        return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})  # as `zstd --long=31` needs
     if len(head) < 10 and str(file).lower().endswith(_COMPRESSED):
         raise damaged(file, "it ends inside its header")
     return raw
+
+
+def read_head(file: Path) -> bytes:
+    """A file's first bytes, decompressed. What is not a regular file has none."""
+    if not file.is_file():
+        return b""
+    with open_raw(file) as raw:
+        return decompress(raw, file).read(4096)
 
 
 @dataclass(slots=True)

@@ -26,8 +26,8 @@ def columns_of(column: str) -> list[str]:
     return [name for _, name in parse_template(column) if name] or [column]
 
 
-def choose_column(file: File, records: Iterable[Record], given: str | None, skips: SkipCounter) -> str:
-    """Use --text-column, else `text`, else `input_ids`, else the only column that holds text."""
+def choose_column(file: File, records: Iterable[Record], given: str | None, skips: SkipCounter) -> str | None:
+    """Use --text-column, else `text`, else `input_ids`, else the only column that holds text. No rows give None."""
     column = given or "text"
     missing = columns_of(column)
     seen: dict[str, bool] = {}  # each column, and whether it has held text
@@ -37,7 +37,9 @@ def choose_column(file: File, records: Iterable[Record], given: str | None, skip
         missing = [name for name in missing if _match(name, seen) is None]
         if not missing:
             break
-    if not missing or not seen:
+    if not seen:
+        return None
+    if not missing:
         return column
 
     names = ", ".join(map(repr, seen))

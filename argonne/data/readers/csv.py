@@ -7,10 +7,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from typing import Any
 
 from argonne.data.readers.base import MAX_RECORD_BYTES, Record, SkipCounter, too_large
+from argonne.data.readers.migrations import took_quotes_as_text
 from argonne.data.readers.text import TextFile, open_text
 from argonne.errors import UserError
 
@@ -121,19 +122,27 @@ def _dialect_of(header_line: str) -> Any:
 
 
 def _quotes_are_text(source: TextFile, header: list[str], dialect: Any, quoted_cell: re.Pattern) -> bool:
-    """Whether cells were joined by tabs with no quoting, judged from the first quote on, wherever reading starts."""
+    """Whether cells were joined with no quoting. The first quoted cell that is more than a plain `"..."` decides.
+
+    They were if its row is not valid CSV, or if that cell would swallow lines that are rows by themselves.
+    """
+    delimiter = dialect.delimiter
     with open_text(source.file, SkipCounter(skip_bad_rows=True, quiet=True), source.reading) as again:
         filled = (line for line, _, _ in again.lines(0, 1) if line.strip())
-        lines = list(islice(dropwhile(lambda line: not quoted_cell.search(line), filled), _SAMPLE_ROWS))
-    rows = list(_parse(lines, dialect))
-    is_sample = len(lines) == _SAMPLE_ROWS
-    if is_sample:
-        rows.pop()  # it may be cut
-    broken = sum(not _fits(row, header) for row in rows)
-    merged = len(header) > 1 and len(lines) - len(rows) > is_sample
-    broken_if_text = sum(not _fits(line.rstrip("\n").split(dialect.delimiter), header) for line in lines)
-    escaped = sum('""' in line for line in lines)
-    return broken_if_text + escaped < broken + merged
+        lines = dropwhile(lambda line: not quoted_cell.search(line), filled)
+        if source.reading.version < 3:
+            sample = list(islice(lines, _SAMPLE_ROWS))
+            as_csv = [_fits(row, header) for row in _parse(sample, dialect)]
+            as_text = [_fits(line.rstrip("\n").split(delimiter), header) for line in sample]
+            return took_quotes_as_text(sample, as_csv, as_text, len(header), len(sample) == _SAMPLE_ROWS)
+        for line in islice(lines, _SAMPLE_ROWS):
+            if not all(re.fullmatch('"[^"]*"', cell) for cell in quoted_cell.findall(line)):
+                cells = next(_parse(chain([line], lines), dialect))
+                if isinstance(cells, csv.Error) or not _fits(cells, header):
+                    return True
+                inside = "".join(cells)
+                return 0 < inside.count(delimiter) == inside.count("\n") * (len(header) - 1) and '"' not in inside
+    return False
 
 
 def _parse(lines: Iterable[str], dialect: Any) -> Iterator[list[str] | csv.Error]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 from unicodedata import category
@@ -10,11 +10,12 @@ from unicodedata import category
 import numpy as np
 
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import BadRow, File, Record, SkipCounter, format_of
+from argonne.data.readers.base import TABLES, BadRow, File, Record, SkipCounter, format_of
 from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of, is_packed
 from argonne.data.readers.csv import read_csv
 from argonne.data.readers.json import read_json
-from argonne.data.readers.text import open_text
+from argonne.data.readers.text import TextFile, open_text
+from argonne.data.readers.warc import read_wet
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 
@@ -127,15 +128,20 @@ def read_records(
     """
     file_format = format_of(file, reading.format)
     wanted = {name.strip().lower() for name in columns}
-    if file_format == "text":
-        raise UserError(f"{file} is plain text, which has no columns. Use JSON Lines, JSON, CSV, Parquet or Arrow.")
     if file_format in ("arrow", "parquet"):
         from argonne.data.readers.arrow import read_arrow  # pyarrow is slow to import
 
         yield from read_arrow(file, file_format, wanted, offset)
         return
     with open_text(file, skips, reading) as source:
-        yield from (read_csv if file_format in ("csv", "tsv") else read_json)(source, wanted, offset, number)
+        if source.is_warc:
+            yield from read_wet(source, offset, number)
+        elif file_format == "text":
+            raise UserError(f"{file} is plain text, which has no columns. Use JSON Lines, JSON, CSV, Parquet or Arrow.")
+        elif file_format in ("csv", "tsv"):
+            yield from read_csv(source, wanted, offset, number)
+        else:
+            yield from read_json(source, wanted, offset, number)
 
 
 def read_chunks(
@@ -176,21 +182,54 @@ def no_documents(name: str, reading: ReadOptions) -> UserError:
     return UserError(f"{name} has no documents: all of it is empty or broken. Check --data and --text-column.")
 
 
+def with_column(files: Sequence[File], reading: ReadOptions) -> ReadOptions:
+    """Note the column of a source's first table, which its other tables must then have too."""
+    if reading.text_column or reading.version < 3:
+        return reading
+    tables = (file for file in files if format_of(file, reading.format) in TABLES)
+    columns = (_column_of(file, reading, SkipCounter(quiet=True)) for file in tables)
+    return replace(reading, column=next(filter(None, columns), None))
+
+
+def _column_of(file: File, reading: ReadOptions, skips: SkipCounter) -> str | None:
+    quiet = SkipCounter(reading.skip_bad_rows or skips.skip_bad_rows, quiet=True)
+    first_records = read_records(file, quiet, reading, columns_of(reading.text_column or "text"))
+    column = choose_column(file, first_records, reading.text_column, skips)
+    if column and reading.column and column.strip().lower() != reading.column.strip().lower():
+        raise UserError(
+            f"{file} has its text in {column!r}, and an earlier file in {reading.column!r}. Name only the files to "
+            "read, or give each kind as a --data item with a --mix weight."
+        )
+    return column
+
+
+def _read_text(source: TextFile, start: FileOffset, tokenizer: Tokenizer | None) -> Iterator[Chunk]:
+    if not source.head:
+        source.skips.by_reason["empty"] += 1
+    version = source.reading.version
+    end_token = tokenizer.decode([tokenizer.end_id]) if tokenizer else ""
+    for blocks in source.documents(start.offset, start.number, end_token):
+        for chunk in split_document(blocks, start, tokenizer, version):
+            if version >= 3 and chunk.last and not chunk.start.inside and str(chunk.content).isspace():
+                break
+            yield chunk
+            if chunk.last:
+                start = FileOffset(start.file, document=start.document + 1)
+
+
 def _read_file(
     file: File, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer | None, skips: SkipCounter
 ) -> Iterator[Chunk]:
     if format_of(file, reading.format) == "text":
         with open_text(file, skips, reading) as source:
-            if not source.head:
-                skips.by_reason["empty"] += 1
-            yield from split_document(source.blocks(start.offset, start.number), start, tokenizer, reading.version)
-        return
-    quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
-    first_records = read_records(file, quiet, reading, columns_of(reading.text_column or "text"))
-    column = choose_column(file, first_records, reading.text_column, skips)
+            if not source.is_warc:
+                yield from _read_text(source, start, tokenizer)
+                return
+    column = _column_of(file, reading, skips) or reading.text_column or "text"
     columns = columns_of(column)
     if re.search("ids|token", column.lower()):
         columns += MASK_COLUMNS
+    quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
     packed = is_packed(read_records(file, quiet, reading, columns), column, reading, tokenizer)
 
     document = start.document

@@ -1,13 +1,13 @@
 """Records from JSON Lines, and from JSON arrays of any length."""
 
 import json
-import math
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
-from argonne.data.readers.base import MAX_RECORD_BYTES, Record, too_large
+from argonne.data.readers.base import MAX_RECORD_BYTES, Record, format_of, read_head, too_large
 from argonne.data.readers.text import BLOCK_BYTES, TextFile
 from argonne.errors import UserError
 
@@ -19,7 +19,9 @@ _RECORD_KEYS = ("text", "messages", "conversations")  # an object with one of th
 _DECODER = json.JSONDecoder(strict=False)  # allows raw tabs and newlines in strings
 _NOT_SPACE = re.compile(r"\S")
 
-Row = tuple[Any, str, int, str]  # a value, its JSON text, its number, and what that number counts
+_DATA_KEY = re.compile(rf'"({"|".join(_WRAPPERS + _RECORD_KEYS)})"\s*:|^\{{.*\}}\s*\n\{{'.encode())
+
+Row = tuple[Any, str, int]  # a value, its JSON text and its line number
 
 
 def read_json(source: TextFile, names: Collection[str], offset: int, number: int) -> Iterator[Record]:
@@ -28,8 +30,8 @@ def read_json(source: TextFile, names: Collection[str], offset: int, number: int
         rows = _parse_lines(source, offset, number)
     else:
         rows = islice(enumerate(_parse_arrays(source, names)), offset, None)
-    for start, (value, text, row_number, unit) in rows:
-        record = Record(value if isinstance(value, dict) else {"text": value}, source.file, start, row_number, unit)
+    for start, (value, text, line) in rows:
+        record = Record(value if isinstance(value, dict) else {"text": value}, source.file, start, line)
         if len(text) > MAX_RECORD_BYTES:
             raise too_large(record.where)
         if not isinstance(value, dict | str | None):
@@ -49,12 +51,20 @@ def has_lines(source: TextFile) -> bool:
     return first.startswith("{") and first.endswith("}") and bool(rest)
 
 
+def is_settings(file: Path) -> bool:
+    """Whether a file is one JSON object that is no row and wraps none, like package.json."""
+    if format_of(file) != "json":
+        return False
+    head = read_head(file).lstrip()
+    return head.startswith((b"{", b"//")) and not _DATA_KEY.search(head)
+
+
 def _parse_lines(source: TextFile, offset: int, number: int) -> Iterator[tuple[int, Row]]:
     for line, start, line_number in source.lines(offset, number):
         text = line.lstrip("\ufeff").strip()  # concatenated files keep their BOMs
         try:
             if text:
-                yield start, (_DECODER.decode(text), text, line_number, "line")
+                yield start, (_DECODER.decode(text), text, line_number)
         except (ValueError, RecursionError) as error:
             source.skips.bad_record(f"{source.file}, line {line_number}", _describe(error))
 
@@ -62,30 +72,53 @@ def _parse_lines(source: TextFile, offset: int, number: int) -> Iterator[tuple[i
 def _parse_arrays(source: TextFile, names: Collection[str]) -> Iterator[Row]:
     """Yield the items of each top-level array or wrapper, and any other value as it is."""
     scanner = _Scanner(source)
-    while scanner.peek():
-        if scanner.take("["):
-            while not scanner.take("]"):
-                yield scanner.value(MAX_RECORD_BYTES)
-                if not scanner.take(",") and scanner.peek() != "]":
-                    raise scanner.error(ValueError("expecting ','"), is_truncated=not scanner.peek())
+    while opening := scanner.peek():
+        if opening == "[":
+            yield from scanner.items()
+        elif opening == "{":
+            yield from _parse_object(scanner, names)
+        else:
+            yield scanner.value()
+
+
+def _parse_object(scanner: "_Scanner", names: Collection[str]) -> Iterator[Row]:
+    """Yield the rows that an object wraps, or else the object. A list that is too long to hold must be the rows."""
+    line = scanner.line
+    values: dict[str, Any] = {}
+    held: list[Row] = []
+    is_streamed = False
+    for _ in scanner.members("}"):
+        key = str(scanner.value()[0])
+        scanner.expect(":")
+        if key not in _WRAPPERS or scanner.peek() != "[":
+            values[key] = scanner.value()[0]
             continue
-        row = scanner.value(math.inf)  # a wrapper may be larger than a row
-        wrapped = _unwrap(row[0], names)
-        if wrapped is None:
-            yield row
-        for number, value in enumerate(wrapped or (), 1):
-            yield value, json.dumps(value, ensure_ascii=False), number, "row"
+        values[key] = []
+        size = 0
+        rows = scanner.items()
+        for row in rows:
+            values[key].append(row[0])
+            held.append(row)
+            size += len(row[1])
+            if size > MAX_RECORD_BYTES // 8 and _is_wrapper(values, names):
+                is_streamed = True
+                yield from chain(held, rows)
+    if not _is_wrapper(values, names):
+        if is_streamed:
+            raise UserError(f"it is unclear which of {', '.join(values)} in {scanner.file} is the data. Save it alone.")
+        yield values, json.dumps(values, ensure_ascii=False), line
+    elif not is_streamed:
+        yield from held
 
 
-def _unwrap(value: Any, names: Collection[str]) -> list[Any] | None:
-    """The rows in a wrapper. An object that has one of the columns `names`, which its rows lack, is itself a row."""
-    lists = [value[key] for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
+def _is_wrapper(values: dict[str, Any], names: Collection[str]) -> bool:
+    """An object that has one of the columns `names`, which its rows lack, is itself a row."""
+    lists = [values[key] for key in _WRAPPERS if isinstance(values.get(key), list)]
     if len(lists) != 1:
-        return None
-    rows = lists[0]
-    row_keys = {key.lower() for row in rows[:1] if isinstance(row, dict) for key in row}
+        return False
+    row_keys = {key.lower() for row in lists[0][:1] if isinstance(row, dict) for key in row}
     own_keys = {*_RECORD_KEYS, *({*names} - row_keys)}
-    return rows if own_keys.isdisjoint(map(str.lower, value)) else None
+    return own_keys.isdisjoint(map(str.lower, values))
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
@@ -108,11 +141,11 @@ class _Scanner:
     """
 
     def __init__(self, source: TextFile) -> None:
-        self._file = source.file
-        self._blocks = (text for text, _, _ in source.blocks(0, 1))
+        self.file = source.file
+        self._blocks = source.blocks()
         self._text = ""
         self._at = 0
-        self._line = 1
+        self.line = 1
 
     def peek(self) -> str:
         """Skip whitespace and return the next character, or an empty string at the end of the file."""
@@ -123,14 +156,24 @@ class _Scanner:
         self._move(found.start())
         return found[0]
 
-    def take(self, mark: str) -> bool:
-        """Pass `mark`, if it comes next."""
-        is_next = self.peek() == mark
-        self._at += is_next
-        return is_next
+    def expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise self._error(ValueError(f"expecting {mark!r}"), is_truncated=not self.peek())
+        self._at += 1
 
-    def value(self, limit: float) -> Row:
-        """Parse the next value, and give up if it goes on for more than `limit` characters."""
+    def members(self, closing: str) -> Iterator[None]:
+        """Enter the array or the object that comes next, and stop before each of its members."""
+        self._at += 1
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self.expect(",")
+        self._at += 1
+
+    def items(self) -> Iterator[Row]:
+        return (self.value() for _ in self.members("]"))
+
+    def value(self) -> Row:
         self.peek()
         while len(self._text) - self._at < 64 and self._read_more():  # a number that a block cuts would still parse
             pass
@@ -140,23 +183,23 @@ class _Scanner:
                 break
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if is_cut and len(self._text) - self._at > limit:
-                    raise too_large(f"{self._file}, line {self._line}") from None
+                if is_cut and len(self._text) - self._at > MAX_RECORD_BYTES:
+                    raise too_large(f"{self.file}, line {self.line}") from None
                 if not (is_cut and self._read_more()):
                     self._move(error.pos)
-                    raise self.error(error, is_cut) from None
+                    raise self._error(error, is_cut) from None
             except (ValueError, RecursionError) as error:  # a number of thousands of digits, or deep nesting
-                raise self.error(error, is_truncated=False) from None
-        row = value, self._text[self._at : end], self._line, "line"
+                raise self._error(error, is_truncated=False) from None
+        row = value, self._text[self._at : end], self.line
         self._move(end)
         return row
 
-    def error(self, cause: Exception, is_truncated: bool) -> UserError:
+    def _error(self, cause: Exception, is_truncated: bool) -> UserError:
         problem = _describe(cause, "truncated") if is_truncated else _describe(cause)
-        return UserError(f"{self._file}, line {self._line}: {problem}")
+        return UserError(f"{self.file}, line {self.line}: {problem}")
 
     def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
+        self.line += self._text.count("\n", self._at, to)
         self._at = to
 
     def _read_more(self) -> bool:

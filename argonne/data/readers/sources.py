@@ -4,37 +4,49 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from argonne.console import log, warn
-from argonne.data.readers.base import File, as_file, decompress, format_of, open_raw, suffix_of
-from argonne.data.readers.text import detect_encoding
+from argonne.data.options import Format, ReadOptions
+from argonne.data.readers.base import SPLITS, File, SkipCounter, as_file, format_of, read_head, suffix_of
+from argonne.data.readers.json import is_settings
+from argonne.data.readers.migrations import released_splits
+from argonne.data.readers.text import is_text
 from argonne.errors import MissingData, UserError
 from argonne.files import read_json
 from argonne.hub import download_dataset, is_dataset, list_dataset
 from argonne.ownership import is_ours, without_ours
 
-_PROSE = (".txt", ".text", ".md", ".markdown", ".rst")
-_METADATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_CORPUS = (".txt", ".text", ".wet", ".warc", ".wat")
+_PROSE = (*_CORPUS, ".md", ".markdown", ".rst")
+_SCRIPTS = (".py", ".sh", ".ipynb")
+_METADATA = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?|metadata)(\..*)?|(citation|changelog|copying)(\.(txt|md|cff))?"
+    r"|requirements(-\w+)?\.txt",
+    re.IGNORECASE,
+)
 _GENERATED = ("__pycache__", "__MACOSX", "node_modules")
-_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval|evaluation"}
+_FIXTURES = {"test", "tests", "testdata", "fixtures", "examples", "docs"}
+_FILLERS = {"of", "set", "data", "split"}  # as in `test-00000-of-00001` and `test_set`
+_FEW_BYTES = 10_000
 
 
-def find_files(paths: Iterable[str | Path], split: str | None = "train") -> list[Path]:
+def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "train") -> list[Path]:
     """List each file once: in the order given, and sorted by name within a folder or a glob.
 
-    Of a folder that has splits, `split` is read. None reads folders as release 0.1.0 did, for the runs that it began.
+    Of a folder or a glob that has splits, `split` is read.
     """
     found: dict[str, Path] = {}
     for item in map(str, paths):
-        for file in download_dataset(item) if is_dataset(item) else _expand(item, split):
+        for file in download_dataset(item) if is_dataset(item) else _expand(item, reading, split):
             if (real := os.path.realpath(file)) in found:
                 warn(f"{file} is given twice, and is read once. To repeat data, give it a weight with --mix.")
             found.setdefault(real, file)
     files = [file for file in found.values() if not _describes_a_dataset(file)]
     if not files:
         raise UserError("the given files are only a dataset's metadata, such as state.json. Give its folder.")
-    tests = [file for file in files if format_of(file) != "text" and _split_of(file.name) in ("validation", "test")]
+    tests = [file for file in files if format_of(file) != "text" and _split_in(file.name) in ("validation", "test")]
     if split == "train" and 0 < len(tests) < len(files):
         warn(f"{tests[0]} is named like data that is not for training, and is read with the rest.")
     return files
@@ -49,95 +61,146 @@ def list_files(dataset: str) -> list[File]:
     return files
 
 
-def has_validation_split(item: str) -> bool:
-    folder = Path(item).expanduser()
-    return folder.is_dir() and "validation" in _by_split(folder, _data_files(folder, list(_walk(folder))))
+def has_validation_split(item: str, reading: ReadOptions) -> bool:
+    with suppress(MissingData):
+        return {"train", "validation"} <= _splits(item, reading, SkipCounter(quiet=True)).keys()
+    return False
 
 
-def _expand(item: str, split: str | None) -> list[Path]:
-    path = os.path.expanduser(item)
-    matches = [path] if os.path.exists(path) else without_ours(sorted(glob.glob(path, recursive=True)))
-    if not matches:
-        raise MissingData(f"no file matches {item}. Check the path, which is read from {Path.cwd()}.")
-    if "**" in path:  # it matches both a folder and what the folder holds
-        matches = [match for match in matches if not os.path.isdir(match)] or matches
-    files = [file for at in map(Path, matches) for file in (_in_folder(at, split) if at.is_dir() else [at])]
+def _expand(item: str, reading: ReadOptions, split: str) -> list[Path]:
+    splits = _splits(item, reading, SkipCounter())
+    if len(splits) > 1:
+        names = ", ".join(sorted(splits))
+        if split not in splits:
+            if split == "train":
+                raise UserError(f"{item} has the splits {names}, and no `train`. Name the files to read.")
+            split = "test"
+        log(f"{item}: of the splits {names}, reading `{split}`")
+        splits = {split: splits[split]}
+    files = [file for group in splits.values() for file in group]
     if not files:
-        raise MissingData(f"{item} holds no data: no Arrow, Parquet, JSON, CSV, TSV or text files")
+        raise MissingData(
+            f"{item} holds no data: no Arrow, Parquet, JSON, CSV, TSV or text files. "
+            "Unpack any archives, and export PDF and EPUB as text."
+        )
     for file in files:
         if not file.is_file():
             raise UserError(f"{file} is not a regular file. Data is read more than once, so save it to one first.")
+        if reading.version >= 3 and file.stat().st_size < 200 and read_head(file).startswith(b"version https://git-"):
+            raise UserError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
     return files
 
 
-def _in_folder(folder: Path, split: str | None) -> list[Path]:
-    files = list(_walk(folder, train_only=not split))
-    kept = _data_files(folder, files, weigh=bool(split))
-    if left_out := sorted(os.path.relpath(file, folder) for file in {*files} - {*kept}):
-        examples = ", ".join(left_out[:3]) + ", ..." * (len(left_out) > 3)
-        log(f"{folder}: leaving out {len(left_out)} of {len(files)} files, which don't look like its data ({examples})")
-    splits = _by_split(folder, kept)
-    if not split or len(splits) == 1:
-        return kept
-    if split not in splits:
-        split = "train"
-    log(f"{folder}: of the splits {', '.join(sorted(splits))}, reading `{split}`")
-    return splits[split]
+def _splits(item: str, reading: ReadOptions, notes: SkipCounter) -> dict[str, list[Path]]:
+    """The data files of a file, a folder or a glob, by split."""
+    path = os.path.expanduser(item)
+    root = Path(path)
+    matches = [root]
+    if not os.path.exists(path):
+        matches = list(map(Path, without_ours(sorted(glob.glob(path, recursive=True)))))
+        root = next((parent for parent in root.parents if not glob.has_magic(str(parent))), root)
+    if not matches:
+        raise MissingData(f"no file matches {item}. Check the path, which is read from {Path.cwd()}.")
+    if "**" in path:  # it matches both a folder and what the folder holds
+        matches = [match for match in matches if not match.is_dir()] or matches
+    found = {match: list(_walk(match, reading.version)) for match in matches}
+    if reading.version < 3:
+        return released_splits(found, reading.version)
+    files = []
+    for match, inside in found.items():
+        kept = _data_files(match, inside, reading.format) if match.is_dir() else inside
+        files += kept
+        if left_out := sorted(str(file.relative_to(match)) for file in {*inside} - {*kept}):
+            examples = ", ".join(left_out[:3]) + ", ..." * (len(left_out) > 3)
+            counts = f"{len(left_out)} of {len(inside)} files"
+            notes.note(f"{match}: leaving out {counts}, which don't look like its data ({examples})")
+    return _by_split(root, files)
 
 
-def _data_files(folder: Path, files: list[Path], weigh: bool = True) -> list[Path]:
-    """Choose a dataset's tables and prose, or a source tree's text. With `weigh`, refuse to drop most of the bytes."""
-    tables = {file for file in files if format_of(file) != "text"}
-    texts = {file for file in files if file not in tables and (suffix_of(file) in _PROSE or _is_text(file))}
-    metadata = {file for file in files if file.name.partition(".")[0].lower() in _METADATA}
-    code = {file for file in texts - metadata if suffix_of(file) not in _PROSE}
-    dataset = (tables | texts) - code - metadata
-    is_source_tree = len(code) > len(tables) or not tables  # whose JSON and CSV files are settings and fixtures
-    kept, other = (texts, tables) if is_source_tree else (dataset, code)
-    if weigh and is_source_tree and _size(tables) > 10 * _size(code):
-        kept = dataset
-    elif weigh and _size(other) > max(_size(kept), 10_000):
-        raise UserError(f"it is unclear whether {min(other)} is data. Name the data's files, as in '{folder}/*.jsonl'.")
+def _data_files(folder: Path, files: list[Path], given: Format | None) -> list[Path]:
+    """A dataset's tables and prose, or a source tree's text files."""
+    data = {file for file in files if not _METADATA.fullmatch(file.name)}
+    if read_head(folder / "README.md").startswith(b"---"):  # a Hub dataset's card
+        data = {file for file in data if file.suffix not in _SCRIPTS}
+    tables = {file for file in data if format_of(file) != "text"}
+    texts = {file for file in files if suffix_of(file) in _PROSE or (format_of(file) == "text" and is_text(file))}
+    code = {file for file in texts & data if suffix_of(file) not in _PROSE}
+    has_rows = not all(_FIXTURES & {*file.relative_to(folder).parts} or is_settings(file) for file in tables)
+    has_corpus = len(code) < sum(suffix_of(file) in _CORPUS for file in data)
+    if given:
+        kept = {file for file in data & (tables | texts) if format_of(file) == given} or data
+        others = set()
+    elif has_rows or has_corpus or not code:
+        kept = tables | (texts & data) - code
+        others = code
+    else:
+        kept = texts
+        others = tables
+    if _size(others) > max(_size(kept), _FEW_BYTES):
+        raise UserError(
+            f"it is unclear whether {min(others)} is data. Choose with --format, as in --format text, or with a glob."
+        )
     return [file for file in files if file in kept]
 
 
-def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Group files by the split in their path, as on the Hub. All are `train` if unnamed ones outweigh that split."""
-    names = {file: _split_of(str(file.relative_to(folder))) for file in files}
-    if _size(file for file in files if names[file] == "train") <= _size(file for file in files if not names[file]):
-        return {"train": files}
+def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Group files by the Hub's rules: the split that a file's name has, else its nearest folder's, else `train`."""
+    data = [file for file in files if file.suffix not in _SCRIPTS and not _METADATA.fullmatch(file.name)]
+    names = {file: file.relative_to(root).parts[::-1] for file in data}
+    splits = {file: next(filter(None, map(_split_in, names[file])), None) for file in data}
+    if None in splits.values() or "train" not in splits.values():  # then `dev_blogs/` and a title are only names
+        is_dataset = all(format_of(file) != "text" or suffix_of(file) in _CORPUS for file in data)
+        for file in data:
+            plain = next(filter(None, map(_split_named, names[file])), None)
+            if format_of(file) != "text":
+                splits[file] = _split_in(file.name) or plain
+            else:
+                splits[file] = plain if is_dataset else None
     groups: dict[str, list[Path]] = {}
-    for file, split in names.items():
-        groups.setdefault(split or "train", []).append(file)
+    for file in files:
+        groups.setdefault(splits.get(file) or "train", []).append(file)
     return groups
 
 
-def _split_of(path: str) -> str | None:
-    words = (word for part in path.lower().split("/") for word in reversed(re.findall("[a-z]+", part)))
-    return next((split for word in words for split, names in _SPLITS.items() if re.fullmatch(names, word)), None)
+def _split_in(name: str) -> str | None:
+    """The last of a name's words that is a split's."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+
+
+def _split_named(name: str) -> str | None:
+    """The split, if a name says nothing else."""
+    words = re.findall("[a-z]+", name.lower().partition(".")[0])
+    return SPLITS.get("".join(word for word in words if word not in _FILLERS))
 
 
 def _size(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def _walk(folder: Path, train_only: bool = False, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # a link back up the tree
+def _walk(path: Path, version: int, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
         return
-    if (folder / "dataset_dict.json").is_file():
-        if not (folder / "train").is_dir():
-            raise UserError(f"{folder} has several splits and none is `train`. Give the folder of the one to read.")
-        entries = [folder / name for name in (["train"] if train_only else _SPLITS) if (folder / name).is_dir()]
-    elif _describes_a_dataset(folder / "state.json"):
-        entries = _saved_shards(folder)
+    if (real := path.resolve()) in above:  # a link back up the tree
+        return
+    if (path / "dataset_dict.json").is_file():
+        if not (path / "train").is_dir():
+            raise UserError(f"{path} has several splits and none is `train`. Give the folder of the one to read.")
+        names = ["train", "validation", "test"] if version > 1 else ["train"]
+        entries = [path / name for name in names if (path / name).is_dir()]
+    elif _describes_a_dataset(path / "state.json"):
+        entries = _saved_shards(path)
     else:
         try:
-            entries = sorted(folder.iterdir())
+            entries = sorted(path.iterdir())
         except OSError as error:
-            raise UserError(f"{folder} could not be listed: {error.strerror}") from error
+            raise UserError(f"{path} could not be listed: {error.strerror}") from error
+    if version >= 3 and {path / "documents", path / "attributes"} <= {*entries}:  # Dolma's scores of its documents
+        entries.remove(path / "attributes")
     for entry in entries:
         if not entry.name.startswith(".") and entry.name not in _GENERATED and not is_ours(entry):
-            yield from _walk(entry, train_only, (*above, real)) if entry.is_dir() else [entry]
+            yield from _walk(entry, version, (*above, real))
 
 
 def _saved_shards(folder: Path) -> list[Path]:
@@ -155,11 +218,3 @@ def _saved_shards(folder: Path) -> list[Path]:
 def _describes_a_dataset(file: Path) -> bool:
     pair = ("state.json", "dataset_info.json")
     return file.name in pair and all(file.with_name(name).is_file() for name in pair)
-
-
-def _is_text(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with open_raw(file) as raw:
-        head = decompress(raw, file).read(4096)
-    return detect_encoding(head) is not None and not head.startswith(b"%PDF")

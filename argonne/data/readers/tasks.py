@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from argonne.data.options import ReadOptions
+from argonne.data.options import DATA_VERSION, ReadOptions
 from argonne.data.readers.base import BadRow, Record, SkipCounter, suffix_of
 from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records
@@ -151,7 +151,7 @@ def _read_task(name: str, source: str, row_format: _Format) -> Task:
     if path.is_dir() and not (path / "state.json").is_file():  # as data, a folder stands for its training split
         raise UserError(f"{source} is a folder. Give the task {name} the file of the split to score.")
     try:
-        files = find_files([source])
+        files = find_files([source], ReadOptions(version=DATA_VERSION))
     except MissingData as error:
         if row_format.dataset and row_format.dataset in source:
             raise UserError(f"{error} Or give a local copy of the task as {name}=FILE.") from error

@@ -6,10 +6,22 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 from typing import BinaryIO
 
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import MAX_RECORD_BYTES, File, SkipCounter, decompress, format_of, open_raw, too_large
+from argonne.data.readers.base import (
+    MAX_RECORD_BYTES,
+    File,
+    SkipCounter,
+    decompress,
+    format_of,
+    open_raw,
+    read_head,
+    too_large,
+)
 from argonne.errors import UserError
 
 BLOCK_BYTES = 1 << 18
@@ -17,6 +29,23 @@ SAMPLE_BYTES = 1 << 18
 
 _MARGIN = 0.04  # of chardet's confidence; a few words fit several code pages, and Windows-1252 is the commonest
 _UNFINISHED = re.compile(rb"(\r|[\xc0-\xff]|[\xe0-\xff][\x80-\xbf]|[\xf0-\xff][\x80-\xbf]{2})\Z")
+_LOOKAHEAD = 1 << 12  # past a block, for a separator that starts inside it
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_NOT_PLAIN = {
+    rb"%PDF-": "a PDF. Export it as text",
+    rb"\{\\rtf": "RTF. Export it as text",
+    rb"PK\x03\x04": "a zip archive, such as an EPUB or an Office file. Unpack it, or export it as text",
+    rb"(?s:.{257})ustar[\0 ]": "a tar archive. Unpack it",
+    rb"PAR1\x15": "Parquet. Pass --format parquet",
+    rb'\{".*\}\r?\n\{"': "JSON Lines. Pass --format jsonl, or --format text to read it as it is",
+}
+
+Block = tuple[str, int, int]  # text, with the offset and the line number at which it starts
+
+
+def is_text(file: Path) -> bool:
+    head = read_head(file)
+    return file.is_file() and detect_encoding(head) is not None and not head.startswith(b"%PDF")
 
 
 def detect_encoding(sample: bytes) -> str | None:
@@ -52,10 +81,18 @@ class TextFile:
         self.reading = reading
         self.format = format_of(file, reading.format)
         self._raw = raw
-        self._stream = io.BufferedReader(decompress(raw, file), SAMPLE_BYTES)
-        head = self._stream.peek()
+        self.stream = io.BufferedReader(decompress(raw, file), SAMPLE_BYTES)
+        head = self.stream.peek()
+        self.is_warc = False
+        if self.format == "text" and not reading.format and reading.version >= 3:
+            self.is_warc = head.startswith(b"WARC/1.")
+            for magic, kind in _NOT_PLAIN.items():
+                if re.match(magic, head):
+                    raise UserError(f"{file} is not text, but {kind}.")
         encoding = None
-        if reading.encoding:
+        if self.is_warc:
+            encoding = "utf-8"
+        elif reading.encoding:
             encoding = codecs.lookup(reading.encoding).name
         elif not head.isascii() or b"\0" in head:
             encoding = self._detect(head)
@@ -63,7 +100,7 @@ class TextFile:
             decoder = codecs.getincrementaldecoder(encoding)()
             self._recode(lambda data: decoder.decode(data, not data).encode())
             encoding = "utf-8"
-            head = self._stream.peek()
+            head = self.stream.peek()
         if encoding:
             self.encoding = encoding
 
@@ -85,7 +122,7 @@ class TextFile:
 
     def _detect(self, sample: bytes) -> str:
         if (encoding := detect_encoding(sample)) is None:
-            raise UserError(f"{self.file} is not text. Unpack or export it, or give a table its usual suffix.")
+            raise UserError(f"{self.file} is not text. Unpack or export it, or name its --format.")
         if encoding.startswith("utf"):
             return encoding
         if sample.decode(encoding, "replace") != sample.decode("cp1252", "replace"):
@@ -95,8 +132,8 @@ class TextFile:
 
     def lines(self, offset: int, number: int) -> Iterator[tuple[str, int, int]]:
         """Yield (line, offset, line number), starting at `offset`."""
-        offset = self._seek(offset)
-        while data := self._stream.readline(MAX_RECORD_BYTES + 1):
+        offset = self.seek(offset)
+        while data := self.stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
                 raise too_large(f"{self.file}, line {number}")
             line, is_valid = self._decode(data, number)
@@ -105,33 +142,69 @@ class TextFile:
             offset += len(data)
             number += 1
 
-    def blocks(self, offset: int, number: int) -> Iterator[tuple[str, int, int]]:
-        """Yield (text, offset, line number) in blocks of bounded size, starting at `offset`."""
-        offset = self._seek(offset)
-        while data := self._stream.read(BLOCK_BYTES):
-            for _ in range(16):  # don't split a character or a CRLF
-                if _UNFINISHED.search(data[-3:]):
-                    data += self._stream.read(1)
-            yield self._decode(data, number)[0], offset, number
-            offset += len(data)
-            number += data.count(b"\n")
+    def documents(self, offset: int, number: int, end_token: str = "") -> Iterator[Iterator[Block]]:
+        """Yield each document's blocks. One ends at --separator, else at a line that is only an end token."""
+        if given := self.reading.separator:
+            pattern = re.escape(given).replace("\\\n", r"\r?\n")
+        else:
+            tokens = "|".join(re.escape(token) for token in (*_END_TOKENS, end_token) if token.strip())
+            line = rf"\n(?:{tokens})[ \t]*\r?$"
+            pattern = rf"(?m){line}(?:{line})*\n?"
+        separator = re.compile(pattern.encode("ascii" if pattern.isascii() else self.encoding, "xmlcharrefreplace"))
+        blocks = self._blocks(offset, number, separator if given or self.reading.version >= 3 else None)
+        for _, group in groupby(blocks, itemgetter(0)):
+            yield map(itemgetter(1), group)
+
+    def blocks(self) -> Iterator[str]:
+        """Yield all the text, in blocks of bounded size."""
+        return (text for _, (text, _, _) in self._blocks(0, 1, None))
+
+    def _blocks(self, offset: int, number: int, separator: re.Pattern | None) -> Iterator[tuple[int, Block]]:
+        """Yield each block with its document's number. Where a block ends depends only on where it starts."""
+        offset = self.seek(offset)
+        reach = BLOCK_BYTES + _LOOKAHEAD
+        data = self.stream.read(reach)
+        at = 0
+        if separator and offset == self.start and (first := separator.match(b"\n" + data)):  # on the file's first line
+            at = first.end() - 1
+            number += data.count(b"\n", 0, at)
+        document = 0
+        while True:
+            if len(data) - at < reach and (more := self.stream.read(reach)):
+                data = data[at:] + more
+                offset += at
+                at = 0
+            if at >= len(data):
+                return
+            end = at + BLOCK_BYTES
+            while end < at + BLOCK_BYTES + 16 and _UNFINISHED.search(data[max(at, end - 3) : end]):
+                end += 1  # so as not to split a character or a CRLF
+            stop = end
+            found = separator and separator.search(data, at, at + reach)
+            if found and found.start() < end:
+                stop, end = found.span()
+                stop -= data.endswith(b"\r", at, stop)
+            yield document, (self._decode(data[at:stop], number)[0], offset + at, number)
+            document += stop < end
+            number += data.count(b"\n", at, end)
+            at = end
 
     def expansion(self) -> float:
         """The approximate ratio of decompressed UTF-8 bytes to bytes on disk."""
-        is_plain = self._stream.raw is self._raw
-        return 1.0 if is_plain else len(self._stream.read(32 * BLOCK_BYTES)) / max(1, self._raw.tell())
+        is_plain = self.stream.raw is self._raw
+        return 1.0 if is_plain else len(self.stream.read(32 * BLOCK_BYTES)) / max(1, self._raw.tell())
 
     def _recode(self, recode: Callable[[bytes], bytes]) -> None:
         import pyarrow as pa
 
-        recoded = pa.TransformInputStream(pa.input_stream(self._stream), lambda data: recode(bytes(data)))
-        self._stream = io.BufferedReader(recoded, SAMPLE_BYTES)
+        recoded = pa.TransformInputStream(pa.input_stream(self.stream), lambda data: recode(bytes(data)))
+        self.stream = io.BufferedReader(recoded, SAMPLE_BYTES)
 
-    def _seek(self, offset: int) -> int:
+    def seek(self, offset: int) -> int:
         left = offset = max(offset, self.start)
-        if self._stream.seekable():
-            return self._stream.seek(offset)
-        while left and (passed := self._stream.read(min(left, BLOCK_BYTES))):
+        if self.stream.seekable():
+            return self.stream.seek(offset)
+        while left and (passed := self.stream.read(min(left, BLOCK_BYTES))):
             left -= len(passed)
         return offset
 

@@ -29,13 +29,16 @@ class Input(Generic[StoreT]):
 
 
 def with_validation_splits(options: DataOptions, known: BatchSource | None, version: int) -> DataOptions:
-    """Without --val-data, if every --data item is a folder with a validation split, those are the validation data."""
+    """Without --val-data, if every --data item has a validation split, those are the validation data."""
     if options.val_data or version == 1:
         return options
     if known:
         has_splits = bool(known.val_sources)
     else:
-        has_splits = all(not is_token_store(item) and has_validation_split(item) for item in options.data or ())
+        reading = ReadOptions.of(options, 0, version)
+        has_splits = all(
+            not is_token_store(item) and has_validation_split(item, reading) for item in options.data or ()
+        )
     return replace(options, val_data=options.data) if has_splits else options
 
 
@@ -46,6 +49,7 @@ def find_inputs(
     matches: Callable[[ReadOptions, Any], bool],
     version: int,
     validation: bool,
+    split: str = "train",
 ) -> list[Input[StoreT]]:
     """The sources of --data, or of --val-data.
 
@@ -53,7 +57,8 @@ def find_inputs(
     """
     apart = bool(options.mix) or (validation and version >= 3)
     groups = _group(options.val_data if validation else options.data, apart)
-    split = "validation" if validation else "train"
+    if validation:
+        split = "validation"
 
     def reopen(before: Dataset | None, reading: ReadOptions) -> StoreT | None:
         if folder := getattr(before, "folder", None):  # a stream has none
@@ -75,7 +80,7 @@ def find_inputs(
             if options.streaming and "://" in urls[0]:  # the same commit, even if the branch has moved
                 return Input(name, reading, [as_file(url) for url in urls])
         try:
-            return Input(name, reading, _files(items, split if version > 1 else None, options.streaming))
+            return Input(name, reading, _files(items, reading, split, options.streaming))
         except MissingData:
             store = reopen(before, reading)
             if store is None:
@@ -107,11 +112,11 @@ def _group(items: Sequence[str] | None, apart: bool) -> dict[str, list[str]]:
     return {item: [item] for item in items}
 
 
-def _files(items: Sequence[str], split: str | None, streaming: bool | None) -> Sequence[File]:
+def _files(items: Sequence[str], reading: ReadOptions, split: str, streaming: bool | None) -> Sequence[File]:
     """A stream reads a Hub dataset's files in place."""
     if not streaming or not any(map(is_dataset, items)):
-        return find_files(items, split)
+        return find_files(items, reading, split)
     files: list[File] = []
     for item in items:
-        files += list_files(item) if is_dataset(item) else find_files([item], split)
+        files += list_files(item) if is_dataset(item) else find_files([item], reading, split)
     return files

@@ -20,9 +20,8 @@ NAN = float("nan")
 
 
 def read(path):
-    return [
-        recognise(row.values, ANY)[0] for row in conversation_records(find_files([path]), SkipCounter(), ReadOptions())
-    ]
+    files = find_files([path], ReadOptions(version=3))
+    return [recognise(row.values, ANY)[0] for row in conversation_records(files, SkipCounter(), ReadOptions())]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,10 +15,19 @@ from hypothesis import strategies as st
 
 from argonne.data.options import ReadOptions
 from argonne.data.readers import text
-from argonne.data.readers.base import SkipCounter
-from argonne.data.readers.documents import read_records
+from argonne.data.readers.base import SkipCounter, zstd
+from argonne.data.readers.documents import read_chunks, read_records
 from argonne.errors import UserError
-from tests.data.samples import prose, read_documents, some_documents, write_jsonl
+from tests.data.samples import (
+    ids_of,
+    own_tokenizer,
+    prepare,
+    prose,
+    read_documents,
+    some_documents,
+    stored_ids,
+    write_jsonl,
+)
 
 TEXTS = ["The café opened, at last.", 'She said "hi"; he left.', "Two\nlines – “quoted”"]
 COMPRESSORS = {
@@ -158,6 +169,10 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.txt", ("plain\n" * 50 + "Привет, мир и все").encode("koi8-r"), "pass --encoding koi8"),
         ("a.txt", "a whole line".encode("utf-16")[:-1], "truncated"),
         ("a.txt", "é é\né\n".encode() + b"\xff", "line 3: byte 0xff"),
+        ("a.txt", '{"text": "a"}\n{"text": "b"}\n', "--format jsonl"),
+        ("a.pdf", "%PDF-1.4\n1 0 obj", "a PDF"),
+        ("a.txt", "{\\rtf1\\ansi a}", "RTF"),
+        ("a.tar.gz", gzip.compress(b"a.txt".ljust(257, b"\0") + b"ustar\0", mtime=0), "a tar archive"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0\0\0\x01", "is not text"),
         ("a.csv", "1,It was a dark night.\n2,It rained.\n", "no header"),
         ("a.csv", "1\r\r\n\r\r\n", "no header"),
@@ -172,7 +187,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", '{"title": "a", "body": "b"}', "several hold text: 'title', 'body'"),
         ("a.jsonl", '{"n": 1}', "no text column among 'n'"),
         ("a.jsonl", '{"input_ids": [1]}', "Give --tokenizer"),
-        ("a.parquet", "version https://git-lfs", "truncated or damaged"),
+        ("a.parquet", "<html>Not found", "truncated or damaged"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -251,13 +266,19 @@ def test_late_windows_1252_that_looks_like_utf_8_or_another_script_is_read(tmp_p
     "late",
     [['"Hello," she said.'], ['"open', "b"], ['"open', "b", 'six feet 2"', "c"], ['"all"', '"Hello," she said.']],
 )
-@pytest.mark.parametrize("rows", [1, 9000])
-def test_quotes_in_a_tab_joined_file_are_text(tmp_path, late, rows):
+@pytest.mark.parametrize(("rows", "version"), [(1, 2), (1, 3), (9000, 3)])
+def test_quotes_in_a_tab_joined_file_are_text(tmp_path, late, rows, version):
     texts = ["a plain row of the usual length"] * rows + late
     path = save(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"{index}\t{cell}\n" for index, cell in enumerate(texts)))
-    assert read_documents(path) == texts
+    assert read_documents(path, version=version) == texts
     quoted = [*texts, "two\nlines"]
-    assert read_documents(save(path, file_content("tsv", quoted))) == quoted
+    assert read_documents(save(path, file_content("tsv", quoted)), version=version) == quoted
+
+
+def test_a_quoted_tsv_stays_quoted_however_many_rows_are_broken(tmp_path):
+    path = save(tmp_path / "a.tsv", 'id\ttext\n0\t"say ""a"""\n' + '1\t"b" c\n' * 5)
+    with pytest.raises(UserError, match="line 3: its quotes or line ends are not valid CSV"):
+        read_documents(path)
 
 
 def test_an_object_with_the_named_column_is_a_record_and_not_a_wrapper(tmp_path):
@@ -273,9 +294,9 @@ def test_a_wrapped_list_may_be_longer_than_a_row(tmp_path, monkeypatch):
     texts = some_documents(200)
     wrapped = {"version": 123456, "data": [{"text": item} for item in texts], "license": "CC0"}
     assert read_documents(save(tmp_path / "a.json", json.dumps(wrapped))) == texts
-    with pytest.raises(UserError, match="a row may take at most"):  # with two lists it is a row, and no wrapper
+    with pytest.raises(UserError, match="unclear which of version, data, license, rows in"):
         read_documents(save(tmp_path / "a.json", json.dumps(wrapped | {"rows": []})))
-    with pytest.raises(UserError, match=r"a\.json, row 201: it has no 'text'"):
+    with pytest.raises(UserError, match=r"a\.json, line 1: it has no 'text'"):
         read_documents(save(tmp_path / "a.json", json.dumps({"data": [*wrapped["data"], {"id": 1}]})))
 
 
@@ -327,3 +348,77 @@ def test_a_named_format_overrides_the_suffix(tmp_path):
     assert read_documents(save(tmp_path / "a.txt", lines), format="jsonl") == TEXTS
     assert read_documents(save(tmp_path / "a.jsonl", lines), format="text") == [lines]
     assert read_documents(save_table(tmp_path / "part-00000", "parquet"), format="parquet") == TEXTS
+
+
+def test_a_long_wrapped_list_is_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("argonne.data.readers.json.MAX_RECORD_BYTES", 100_000)
+    path = save(tmp_path / "a.json", json.dumps({"version": 1, "data": [{"text": "word " * 2000}] * 2000}))
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(path, SkipCounter(), ReadOptions()))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 2000
+    assert peak < path.stat().st_size / 5
+
+
+def test_zstd_s_longest_window_is_read(tmp_path):
+    compressor = zstd.ZstdCompressor()
+    content = bytearray(compressor.compress(file_content("jsonl").encode()) + compressor.flush())
+    content[5] = (31 - 10) << 3  # the window's descriptor, as `zstd --long=31` writes it for a pipe
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(content)
+    assert read_documents(save(tmp_path / "a.jsonl.zst", content)) == TEXTS
+
+
+def warc(*records):
+    """Each record is a gzip member of its own, as in Common Crawl."""
+    layout = b"WARC/1.0\r\nWARC-Type: %b\r\nContent-Length: %d\r\n\r\n%b\r\n\r\n"
+    return b"".join(gzip.compress(layout % (kind.encode(), len(body), body)) for kind, body in records)
+
+
+def test_a_crawl_s_extracts_are_its_pages_and_its_archives_are_refused(tmp_path):
+    pages = [*TEXTS, "A page that quotes\nWARC/1.0\n\nand goes on\n"]
+    content = warc(("warcinfo", b"isPartOf: a crawl"), *(("conversion", page.encode()) for page in pages))
+    path = save(tmp_path / "a.warc.wet.gz", content)
+    save(tmp_path / "README.md", "A crawl")
+    assert read_documents(tmp_path) == pages
+    reading = ReadOptions(version=3)
+    for index, chunk in enumerate(read_chunks([path], reading, None)):
+        assert [later.content for later in read_chunks([path], reading, None, chunk.start)] == pages[index:]
+    with pytest.raises(UserError, match=r"truncated .*inside record 5"):
+        read_documents(save(tmp_path / "cut.wet", gzip.decompress(content)[:-9]))
+    with pytest.raises(UserError, match=r"a\.warc\.gz is a web archive \(WARC\) of response records"):
+        read_documents(save(tmp_path / "a.warc.gz", warc(("response", b"HTTP/1.1 200 OK\r\n\r\n\x89PNG\0\0\0"))))
+
+
+@pytest.mark.usefixtures("cache")
+@pytest.mark.parametrize("layout", ["{0}\n<|endoftext|>\n", "<|endoftext|>\r\n{0}\r\n", "{0}\n</s> \n</s>\n"])
+def test_an_end_token_on_a_line_of_its_own_ends_a_document(tmp_path, layout):
+    stories = [f"Story {number} quotes <|endoftext|>\n<|endoftext|> twice." for number in range(200)]
+    path = save(tmp_path / "a.txt", "".join(map(layout.format, stories)).strip())
+    corpus, tokenizer = prepare(path, using=own_tokenizer())
+    assert stored_ids(corpus) == ids_of(stories, tokenizer)
+    assert len("".join(read_documents(path, version=2))) > len("".join(stories))
+
+
+@pytest.mark.usefixtures("cache")
+def test_the_tokenizer_s_own_end_token_or_a_separator_ends_a_document(tmp_path):
+    tokenizer = replace(own_tokenizer(), end_id=4)
+    path = save(tmp_path / "a.txt", "a\r\n<mask>\r\nb\r\n\r\nc\r\n\r\n\r\n")
+    assert stored_ids(prepare(path, using=tokenizer)[0]) == ids_of(["a", "b\n\nc\n\n\n"], tokenizer)
+    assert stored_ids(prepare(path, using=tokenizer, separator="\\n\\n")[0]) == ids_of(["a\n<mask>\nb", "c"], tokenizer)
+
+
+@pytest.mark.parametrize("separator", [None, "¶\n"])
+@pytest.mark.parametrize(("block", "encoding"), [(7, "utf-8"), (1000, "utf-16"), (1 << 18, "utf-8-sig")])
+def test_reading_can_start_again_at_any_chunk_of_separated_text(tmp_path, monkeypatch, separator, block, encoding):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    texts = [*some_documents(3), prose(4000), "last"]
+    content = (separator or "\n<|endoftext|>\n").join(texts).replace("\n", "\r\n")
+    path = save(tmp_path / "a.txt", content.encode(encoding))
+    reading = ReadOptions(version=3, separator=separator)
+    chunks = list(read_chunks([path], reading, None))
+    assert [chunk.start.document for chunk in chunks] == [0, 1, 2, 3, 3, 4]
+    assert "".join(chunk.content[-chunk.size :] + "\0" * chunk.last for chunk in chunks).split("\0") == [*texts, ""]
+    for index, chunk in enumerate(chunks):
+        assert list(read_chunks([path], reading, None, chunk.start)) == chunks[index:]
