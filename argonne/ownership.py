@@ -39,8 +39,8 @@ _MODEL_FILES = (
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|special_tokens_map\.json|chat_template\.jinja|README\.md"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-_CACHE_FOLDERS = "stores|conversations|tokenizers|hashes|repairs|repeats|holdouts|documents|overlaps"
-_CACHE_ENTRY = r"[0-9a-f]{24}([0-9a-f]{8})?(\.json|\.partial)?(\.lock)?"
+_CACHE_FOLDERS = "stores|conversations|tokenizers|hashes|repairs|repeats|holdouts|documents|duplicates|cuts|overlaps"
+_CACHE_ENTRY = r"[0-9a-f]{24}([0-9a-f]{8})?(\.json|\.partial|\.jobs)?(\.lock)?"
 _SEAL = "# Written by Argonne, which leaves this file alone once it is edited. Checksum: {:08x}\n"
 _HEAD_BYTES = 1 << 20
 
@@ -66,6 +66,11 @@ def is_export(folder: Path) -> bool:
     """Whether Argonne wrote the model here. transformers keeps our entry when it saves one, and adds its version."""
     config = _first_object(folder / "config.json") or {}
     return "argonne" in config and "transformers_version" not in config
+
+
+def is_store_folder(folder: Path) -> bool:
+    """Whether `prepare --store` began this folder."""
+    return bool(re.match(rb'{\s*"format": \d+,\s*"latest": ', _head(folder / "store.json")))
 
 
 def is_gguf_export(path: Path) -> bool:
@@ -108,7 +113,7 @@ def others_files(out: Path) -> list[str]:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether this file or folder is the output of a run, an export, a report or the cache."""
+    """Whether this file or folder is the output of a run, an export, a report, `prepare` or the cache."""
     name = path.name
     folder = path.parent
     if re.fullmatch(rf"({_RUN_NAMES}|tensorboard|wandb){_SET_ASIDE}", name):
@@ -124,6 +129,8 @@ def is_ours(path: Path) -> bool:
     if name == "compiled":
         return any(is_ours(entry) for kind in _CACHE_FOLDERS.split("|") for entry in _entries(folder / kind))
     if re.fullmatch(_CACHE_FOLDERS, folder.name) and re.fullmatch(_CACHE_ENTRY, name):
+        return True
+    if is_store_folder(path):
         return True
     if path.suffix == ".gguf":
         return is_gguf_export(path)

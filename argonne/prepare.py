@@ -5,17 +5,18 @@ import shlex
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import FlagCreatePairsOff
+from tyro.conf import FlagCreatePairsOff, arg
 
 from argonne.cli import parse, run
 from argonne.console import plural, printable
 from argonne.data.options import DEFAULT_EVAL_TOKENS, DataOptions
 from argonne.data.readers.base import describe_skips
+from argonne.data.store.executors import Executor
 from argonne.errors import UserError
 from argonne.records import Given
 from argonne.settings.flags import given, group, with_config
@@ -31,6 +32,9 @@ class PrepareOptions:
     """Tokenize text into a store, which `train` can read directly."""
 
     text: DataOptions
+    tokenizing: Executor
+    store: Annotated[Given[str], arg(metavar="DIR")] = None
+    """A folder of its own for the store, instead of the cache. Run it again with more files to add them."""
     preset: Given[PresetName] = None
     """Use this preset's vocabulary size."""
     config: Given[str] = None
@@ -41,11 +45,22 @@ class PrepareOptions:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(PrepareOptions, argv, "prepare")
-    from argonne.data.corpus import prepare_corpus
+    from argonne.data.corpus import prepare_corpus, stored
+    from argonne.data.store.given import StoreFolder
 
     flags = under_preset(with_config(TrainOptions, given(options)))
-    corpus, tokenizer = prepare_corpus(group(DataOptions, flags))
-    summary = summarize(corpus)
+    text = group(DataOptions, flags)
+    text.check()
+    options.tokenizing.check()
+    if text.streaming:
+        raise UserError("a stream has no token store, so there is nothing to prepare. Drop --streaming.")
+    folder = StoreFolder(options.store, text) if options.store else None
+    if folder:
+        text = replace(text, cache_dir=str(folder.path))
+    corpus, tokenizer = prepare_corpus(text, folder and folder.tokenizer(), executor=options.tokenizing)
+    if folder:
+        folder.publish(stored(corpus.sources)[0].store)
+    summary = summarize(corpus, folder and folder.path)
     if options.json:
         print(json.dumps(summary))
     else:
@@ -54,18 +69,16 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def summarize(corpus: "Corpus") -> dict[str, Any]:
+def summarize(corpus: "Corpus", store_folder: Path | None = None) -> dict[str, Any]:
     """What --json prints. It covers all of --data, including the held-out tokens."""
     from argonne.data.corpus import stored
     from argonne.data.store.checksums import sha256_of
-    from argonne.data.store.tokens import IDS
 
     sources = stored(corpus.sources)
     val_folders = [source.folder for source in stored(corpus.val_sources)]
-    if corpus.streaming or len(val_folders) < len(corpus.val_sources):
-        raise UserError("a stream has no token store, so there is nothing to prepare. Drop --streaming.")
-    folders = [source.folder for source in sources]
-    counts = [source.store.manifest.counts for source in sources]
+    folders = [str(store_folder or source.folder) for source in sources]
+    stores = [source.store for source in sources]
+    counts = [store.manifest.counts for store in stores]
     documents = sum(count.documents for count in counts)
     tokens = sum(count.tokens for count in counts)
     text_bytes = sum(count.text_bytes for count in counts)
@@ -81,7 +94,7 @@ def summarize(corpus: "Corpus") -> dict[str, Any]:
         command += ["--eval-tokens", str(corpus.eval_tokens)]
     if len(sources) > 1:
         command += ["--mix", *(f"{weight:.15g}" for weight in corpus.weights)]
-        sha256 = sha256_of(*(Path(folder, IDS) for folder in folders))
+        sha256 = sha256_of(ids for store in stores for ids in store.read_in_order())
     if corpus.document_masks:
         command.append("--document-masks")
     return {

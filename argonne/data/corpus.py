@@ -17,12 +17,13 @@ from argonne.data.readers.documents import no_documents, read_chunks, with_colum
 from argonne.data.scored_text import tokens_within
 from argonne.data.store.cache import digest_of
 from argonne.data.store.dataset import MemmapDataset, dataset_of
-from argonne.data.store.duplicates import find_duplicates, without_duplicates
+from argonne.data.store.duplicates import count_duplicates, without_duplicates
+from argonne.data.store.executors import Executor
 from argonne.data.store.inputs import Input, find_inputs, with_validation_splits
 from argonne.data.store.overlap import NGRAM, overlapping
+from argonne.data.store.shards import tokenize_text
 from argonne.data.store.tokenize import encode_all
 from argonne.data.store.tokens import TokenManifest, TokenStore
-from argonne.data.store.write import tokenize_text
 from argonne.data.stream import HeldChunks, StreamingDataset, TextDataset, plan_stream
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
@@ -146,7 +147,11 @@ def stored(sources: Sequence[TextDataset]) -> list[MemmapDataset]:
 
 
 def prepare_corpus(
-    options: DataOptions, tokenizer: Tokenizer | None = None, known: Corpus | None = None, version: int = DATA_VERSION
+    options: DataOptions,
+    tokenizer: Tokenizer | None = None,
+    known: Corpus | None = None,
+    version: int = DATA_VERSION,
+    executor: Executor | None = None,
 ) -> tuple[Corpus, Tokenizer]:
     """Find and tokenize the data, loading or training a tokenizer if none is given. `known` is a resumed run's."""
     options.check()
@@ -160,12 +165,11 @@ def prepare_corpus(
 
     if not options.streaming:
         for item in val_inputs + inputs:
-            item.store = item.store or tokenize_text(item, tokenizer, cache)
+            item.store = item.store or tokenize_text(item, tokenizer, cache, executor)
     stores = {item.name: item.store for item in inputs if item.store}
-    repeats = find_duplicates(list(stores.values()), cache) if before.version > 1 or options.dedup else []
-    duplicates = sum(found.count() for found in repeats)
+    duplicates = count_duplicates(list(stores.values()), cache) if before.version > 1 or options.dedup else 0
     if options.dedup:
-        stores = without_duplicates(stores, repeats, cache)
+        stores = without_duplicates(stores, cache)
         inputs = [replace(item, store=stores[item.name]) for item in inputs]
 
     def dataset(item: TextInput, val_cap: int = 0) -> TextDataset:

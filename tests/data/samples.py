@@ -99,7 +99,7 @@ def prepare(*paths, using=None, known=None, **options):
 
 
 def stored_ids(corpus):
-    return TokenStore(corpus.sources[0].folder).memmap("tokens.bin").tolist()
+    return TokenStore(corpus.sources[0].folder).ids()[:].tolist()
 
 
 def take(corpus, tokenizer, count, block_size=8, batch_size=1, seed=0, cursor=None):

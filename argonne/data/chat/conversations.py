@@ -17,8 +17,8 @@ from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe
 from argonne.data.loader import BatchSource, val_caps
 from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.store.cache import digest_of
+from argonne.data.store.given import is_store
 from argonne.data.store.inputs import find_inputs, with_validation_splits
-from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import cache_folder
@@ -196,5 +196,5 @@ def _check(data: DataOptions, chat: ChatOptions) -> None:
         raise UserError("packed conversations never attend to each other. Drop --no-document-masks.")
     if data.text_column and (chat.prompt_column or chat.response_column):
         raise UserError("--text-column names whole conversations. Give it, or --prompt-column and --response-column.")
-    for item in filter(is_token_store, (*(data.data or ()), *(data.val_data or ()))):
+    for item in filter(is_store, (*(data.data or ()), *(data.val_data or ()))):
         raise UserError(f"{item} is a store of pretraining text, which has no turns. Give the conversations' files.")

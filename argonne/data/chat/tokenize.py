@@ -24,7 +24,7 @@ from argonne.data.chat.unused import describe_unused
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, list_reasons
 from argonne.data.store.base import StoreWriter
-from argonne.data.store.cache import digest_of, fingerprint_files
+from argonne.data.store.cache import digest_of, fingerprint_files, require_unchanged, stamps_of
 from argonne.data.store.tokenize import id_type, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -57,8 +57,14 @@ class ExampleSettings:
 
 def tokenize_conversations(name: str, files: Sequence[File], settings: ExampleSettings, cache: Path) -> ExampleStore:
     """Return the cached store for these files and settings, tokenizing them first if there is none."""
-    key = [settings.digest, fingerprint_files(files, cache)]
-    return ExampleStore.cached(cache, key, lambda partial: _write_store(partial, name, files, settings))
+    stamps = stamps_of(files)
+
+    def write(folder: Path) -> ExampleManifest:
+        manifest = _write_store(folder, name, files, settings)
+        require_unchanged(stamps)
+        return manifest
+
+    return ExampleStore.cached(cache, [settings.digest, fingerprint_files(files, cache)], write)
 
 
 def _write_store(partial: Path, name: str, files: Sequence[File], settings: ExampleSettings) -> ExampleManifest:

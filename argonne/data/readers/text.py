@@ -189,10 +189,14 @@ class TextFile:
             number += data.count(b"\n", at, end)
             at = end
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether offsets count the bytes on disk."""
+        return self.stream.raw is self._raw
+
     def expansion(self) -> float:
         """The approximate ratio of decompressed UTF-8 bytes to bytes on disk."""
-        is_plain = self.stream.raw is self._raw
-        return 1.0 if is_plain else len(self.stream.read(32 * BLOCK_BYTES)) / max(1, self._raw.tell())
+        return 1.0 if self.is_plain else len(self.stream.read(32 * BLOCK_BYTES)) / max(1, self._raw.tell())
 
     def _recode(self, recode: Callable[[bytes], bytes]) -> None:
         import pyarrow as pa

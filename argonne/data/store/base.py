@@ -5,7 +5,10 @@ The field names of manifests are stored formats.
 
 import hashlib
 import json
+import math
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -14,7 +17,15 @@ import numpy as np
 
 from argonne.console import warn
 from argonne.data.store.cache import digest_of, load_or_build
-from argonne.data.store.checksums import CheckedArray, damaged, sha256_of, write_checksums
+from argonne.data.store.checksums import (
+    DAMAGED,
+    CheckedArray,
+    damaged,
+    in_pieces,
+    read_blocks,
+    sha256_of,
+    write_checksums,
+)
 from argonne.data.tokenizer import HF_SETTINGS
 from argonne.errors import UserError
 from argonne.files import publish, remove, sync, write_text
@@ -26,7 +37,8 @@ ManifestT = TypeVar("ManifestT", bound="Manifest")
 StoreT = TypeVar("StoreT", bound="IndexedStore[Any]")
 Arrays = dict[str, tuple[np.dtype, int]]  # each file's dtype and length
 
-FORMAT = 1
+FORMAT = 1  # in cache keys, and the version of each file that has none of its own
+CHECK_WHOLE_BYTES = 256_000_000  # a larger array is checked a block at a time, as it is read
 PROGRESS = "progress.json"  # in an unfinished store that can be resumed
 
 
@@ -42,19 +54,15 @@ class IndexedStore(Generic[ManifestT]):
     subfolder: ClassVar[str]  # of the cache
     manifest_name: ClassVar[str]
     manifest_type: type[ManifestT]
+    version: ClassVar[int] = FORMAT
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        self.manifest = read_versioned(self.folder / self.manifest_name, self.manifest_type)
+        self.manifest = read_versioned(self.folder / self.manifest_name, self.manifest_type, self.version)
         if self.manifest.id_type not in ("<u2", "<u4"):
             raise damaged(self.folder / self.manifest_name, f"ids of type {self.manifest.id_type}")
         for name, (dtype, length) in self.manifest.arrays().items():
-            path = self.folder / name
-            if not path.is_file():
-                raise damaged(path, "it is missing")
-            found = path.stat().st_size
-            if found != length * dtype.itemsize:
-                raise damaged(path, f"it has {found} bytes, not {length * dtype.itemsize}")
+            require_size(self.folder / name, length * dtype.itemsize)
 
     def memmap(self, name: str) -> np.ndarray:
         dtype, length = self.manifest.arrays()[name]
@@ -62,19 +70,28 @@ class IndexedStore(Generic[ManifestT]):
 
     @classmethod
     def verified(cls: type[StoreT], folder: str | Path) -> StoreT:
-        """Open a store, and compare its files with their checksums."""
+        """Open a store, and compare its small files with their checksums. Once damage was found, compare them all."""
         store = cls(folder)
-        for name in store.manifest.arrays():
-            store._verify(name)
+        mark = store.folder / DAMAGED
+        store._verify(math.inf if mark.exists() else CHECK_WHOLE_BYTES)
+        with suppress(OSError):
+            mark.unlink()
         return store
 
-    def _verify(self, name: str) -> None:
-        CheckedArray(self.folder / name, np.dtype("u1")).check_whole()
+    def _verify(self, most_bytes: float) -> None:
+        for name in self.manifest.arrays():
+            array = CheckedArray(self.folder / name, np.dtype("u1"))
+            if array.nbytes <= most_bytes:
+                deque(in_pieces(array), 0)
+
+    @classmethod
+    def place(cls, cache: Path, key: list) -> Path:
+        return cache / cls.subfolder / digest_of([FORMAT, *key])[:24]
 
     @classmethod
     def cached(cls: type[StoreT], cache: Path, key: list, write: Callable[[Path], Manifest]) -> StoreT:
         """Open the cache's store for `key`. If there is none, `write` fills a folder and returns its manifest."""
-        folder = cache / cls.subfolder / digest_of([FORMAT, *key])[:24]
+        folder = cls.place(cache, key)
         unfinished = folder.with_suffix(".partial")
 
         def build() -> None:
@@ -84,9 +101,9 @@ class IndexedStore(Generic[ManifestT]):
             remove_temporaries(unfinished, names=".+")
             try:
                 manifest = write(unfinished)
-                write_versioned(unfinished / cls.manifest_name, manifest)
-                for name in manifest.arrays():
-                    write_checksums(unfinished / name)
+                write_versioned(unfinished / cls.manifest_name, manifest, cls.version)
+                for path in unfinished.glob("*.bin"):
+                    write_checksums(path)
                 remove(unfinished / PROGRESS)
                 publish(unfinished, folder)
             finally:
@@ -113,7 +130,7 @@ class StoreWriter:
 
     def combined_sha256(self) -> str:
         """One hash of all the arrays."""
-        digests = "".join(sha256_of(self._folder / name) for name in self._arrays)
+        digests = "".join(sha256_of(read_blocks(self._folder / name)) for name in self._arrays)
         return hashlib.sha256(bytes.fromhex(digests)).hexdigest()
 
     def save_progress(self, progress: Any) -> None:
@@ -123,18 +140,26 @@ class StoreWriter:
         write_versioned(self._folder / PROGRESS, progress)
 
 
-def write_versioned(path: Path, value: Any) -> None:
+def require_size(path: Path, size: int) -> None:
+    if not path.is_file():
+        raise damaged(path, "it is missing")
+    found = path.stat().st_size
+    if found != size:
+        raise damaged(path, f"it has {found} bytes, not {size}")
+
+
+def write_versioned(path: Path, value: Any, version: int = FORMAT) -> None:
     """Write a dataclass as JSON, with the format's version. A tokenizer's `HF_SETTINGS` have files of their own."""
     values = {name: item for name, item in asdict(value).items() if name not in HF_SETTINGS}
-    write_text(path, json.dumps({"format": FORMAT, **values}) + "\n")
+    write_text(path, json.dumps({"format": version, **values}) + "\n")
 
 
-def read_versioned(path: Path, cls: type[T]) -> T:
+def read_versioned(path: Path, cls: type[T], newest: int = FORMAT) -> T:
     try:
         values = json.loads(path.read_bytes())
         version = values.pop("format")
-        if version <= FORMAT:
+        if version <= newest:
             return from_dict(cls, values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, error) from error
-    raise UserError(f"{path} has format {version}, and this Argonne reads up to {FORMAT}. Upgrade Argonne.")
+    raise UserError(f"{path} has format {version}, and this Argonne reads up to {newest}. Upgrade Argonne.")

@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +16,7 @@ from argonne.errors import UserError
 from argonne.files import atomic, is_disk_full, read_json, write_text
 
 T = TypeVar("T")
+Stamps = dict[Path, list[int]]
 
 HASH_WHOLE_BYTES = 256_000_000
 
@@ -68,8 +69,30 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def fingerprint_files(local_files: Sequence[File], cache: Path) -> str:
-    """Hash each file's format and bytes, in order. A file is read again only if its size or timestamps change."""
+def stamps_of(files: Iterable[File]) -> Stamps:
+    """The sizes and times of local files. Take them before hashing, and `require_unchanged` after reading."""
+    return {file: _stamp(file) for file in files if isinstance(file, Path)}
+
+
+def require_unchanged(stamps: Stamps) -> None:
+    """What was read may be kept only under its own hash."""
+    for file, stamp in stamps.items():
+        if _stamp(file) != stamp:
+            raise UserError(f"{file} changed while it was being read. Run the command again once it is complete.")
+
+
+def _stamp(file: Path) -> list[int]:
+    state = file.stat()
+    return [state.st_size, state.st_mtime_ns, state.st_ctime_ns]
+
+
+def fingerprint_files(files: Sequence[File], cache: Path) -> str:
+    """One hash of the files, in order."""
+    return digest_of(hash_files(files, cache))
+
+
+def hash_files(local_files: Sequence[File], cache: Path) -> list[tuple[str, str]]:
+    """Each file's format, and the hash of its bytes. A file is read again only if its size or timestamps change."""
     files = cast(Sequence[Path], local_files)  # only a stream has remote files
     memo_path = cache / "hashes" / f"{digest_of(str(files[0].resolve().parent))[:32]}.json"
     memo = {}  # by path: [size, mtime, ctime, hash]
@@ -78,8 +101,7 @@ def fingerprint_files(local_files: Sequence[File], cache: Path) -> str:
     digests = {}
     unknown = {}
     for file in files:
-        state = file.stat()
-        stamp = [state.st_size, state.st_mtime_ns, state.st_ctime_ns]
+        stamp = _stamp(file)
         entry = memo.get(str(file.absolute()), [])
         if entry[:-1] == stamp:
             digests[file] = entry[-1]
@@ -96,7 +118,7 @@ def fingerprint_files(local_files: Sequence[File], cache: Path) -> str:
         with suppress(OSError):  # a read-only cache is still usable
             memo_path.parent.mkdir(parents=True, exist_ok=True)
             write_text(memo_path, json.dumps(memo))
-    return digest_of([(format_of(file), digests[file]) for file in files])
+    return [(format_of(file), digests[file]) for file in files]
 
 
 def fingerprint_quickly(files: Sequence[File], cache: Path) -> str:

@@ -5,7 +5,7 @@ They are compared by 64-bit hashes, which are read in blocks and sorted on disk.
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +18,18 @@ from argonne.data.store.checksums import CheckedArray
 from argonne.data.store.tokens import (
     DOCUMENT,
     DOCUMENTS,
+    FILES,
     IDS,
     VAL_SPANS,
     Counts,
     TokenManifest,
     TokenStore,
     ValSelector,
+    keep_tokenizer,
 )
 from argonne.data.store.write import arrays_of, finish_store
 from argonne.errors import UserError
-from argonne.files import require_space
+from argonne.files import require_space, write_json
 
 BLOCK_DOCUMENTS = 1 << 17  # a multiple of 8
 
@@ -124,11 +126,17 @@ def find_duplicates(stores: Sequence[TokenStore], cache: Path) -> list[Repeats]:
     return find_repeats([store.documents(cache) for store in stores], content_key(stores), cache)
 
 
-def without_duplicates(stores: dict[str, TokenStore], repeats: list[Repeats], cache: Path) -> dict[str, TokenStore]:
+def count_duplicates(stores: Sequence[TokenStore], cache: Path) -> int:
+    if len(stores) == 1 and stores[0].manifest.duplicates is not None:
+        return stores[0].manifest.duplicates
+    return sum(repeats.count() for repeats in find_duplicates(stores, cache))
+
+
+def without_duplicates(stores: dict[str, TokenStore], cache: Path) -> dict[str, TokenStore]:
     def key_of(so_far: list[TokenStore]) -> list:
         return [content_key(so_far), vars(so_far[-1].manifest.reading)]
 
-    return drop_repeats(stores, repeats, key_of, _copy, cache)
+    return drop_repeats(stores, find_duplicates(list(stores.values()), cache), key_of, _copy, cache)
 
 
 def content_key(stores: Sequence[TokenStore]) -> list:
@@ -143,9 +151,13 @@ def _copy(store: TokenStore, repeats: Repeats, folder: Path) -> TokenManifest:
     tokenizer = store.tokenizer()
     all_ids = store.ids()
     candidates = store.memmap(VAL_SPANS).reshape(-1, 2)
-    require_space(folder, all_ids.nbytes, "the store without duplicates", "Free some space.")
     counts = Counts(skipped=store.manifest.counts.skipped)
-    writer = StoreWriter(folder, arrays_of(store.manifest, counts))
+    manifest = replace(store.manifest, counts=counts, shards=[], duplicates=0)
+    size = len(all_ids) * np.dtype(manifest.id_type).itemsize
+    require_space(folder, size, "the store without duplicates", "Free some space.")
+    writer = StoreWriter(folder, arrays_of(manifest, counts))
+    file_starts = np.array(store.files["starts"])
+    new_starts = np.zeros_like(file_starts)
     for hashes, bounds, keep in repeats.documents():
         for start in range(bounds[0], bounds[-1], _COPIED_TOKENS):
             stop = min(start + _COPIED_TOKENS, bounds[-1])
@@ -159,10 +171,13 @@ def _copy(store: TokenStore, repeats: Repeats, folder: Path) -> TokenManifest:
         spans = (spans + shifts[owners, None])[keep[owners]]
         writer.append(VAL_SPANS, spans)
         writer.append(DOCUMENTS, np.rec.fromarrays([hashes, ends], DOCUMENT)[keep])
+        new_starts += np.append(0, ends - counts.tokens)[bounds[:-1].searchsorted(file_starts)]
         counts.add(lengths[keep], spans)
         counts.tokens = int(ends[-1])
     counts.reserve = ValSelector(seen=counts.tokens, spared=counts.spare_tokens)
-    return finish_store(folder, store.manifest, counts, tokenizer)
+    write_json(folder / FILES, store.files | {"starts": new_starts.tolist()})
+    keep_tokenizer(tokenizer, folder)
+    return finish_store(folder, manifest)
 
 
 def spans_within(spans: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

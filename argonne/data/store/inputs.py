@@ -12,7 +12,7 @@ from argonne.data.options import DataOptions, ReadOptions
 from argonne.data.readers.base import File, as_file
 from argonne.data.readers.sources import find_files, has_validation_split, list_files
 from argonne.data.store.base import StoreT
-from argonne.data.store.tokens import is_token_store
+from argonne.data.store.given import is_store, open_store
 from argonne.errors import MissingData, UserError
 from argonne.files import cache_folder
 from argonne.hub import is_dataset
@@ -36,9 +36,7 @@ def with_validation_splits(options: DataOptions, known: BatchSource | None, vers
         has_splits = bool(known.val_sources)
     else:
         reading = ReadOptions.of(options, 0, version)
-        has_splits = all(
-            not is_token_store(item) and has_validation_split(item, reading) for item in options.data or ()
-        )
+        has_splits = all(not is_store(item) and has_validation_split(item, reading) for item in options.data or ())
     return replace(options, val_data=options.data) if has_splits else options
 
 
@@ -71,8 +69,9 @@ def find_inputs(
         return None
 
     def find(name: str, items: Sequence[str], reading: ReadOptions, before: Dataset | None) -> Input[StoreT]:
-        if is_token_store(items[0]):
-            return Input(name, reading, store=store_type.verified(name))
+        if is_store(items[0]):
+            store: Any = open_store(name, getattr(before, "folder", None), cache_folder(options.cache_dir))
+            return Input(name, reading, store=store)
         if before and [before.name] == items and is_dataset(name):
             if store := reopen(before, reading):
                 return Input(name, reading, store=store)
@@ -99,7 +98,7 @@ def find_inputs(
 def _group(items: Sequence[str] | None, apart: bool) -> dict[str, list[str]]:
     """Each source's items, by its name. They make one source, unless they are kept `apart` or are stores."""
     items = list(items or ())
-    stores = list(filter(is_token_store, items))
+    stores = list(filter(is_store, items))
     if len(items) > 1 and stores != items and not apart:
         if stores:
             raise UserError(

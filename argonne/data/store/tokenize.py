@@ -18,7 +18,8 @@ from argonne.data.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-BATCH_CHARS = min(16, max(1, (os.cpu_count() or 1) // 4)) << 20
+THREADS = int(os.environ.get("RAYON_NUM_THREADS") or 0) or os.cpu_count() or 1  # the tokenizer's
+BATCH_CHARS = min(16, max(1, THREADS // 4)) << 20
 MAX_SAMPLED_FILES = 20_000
 
 _CHUNK_OVERHEAD = 32  # in characters, so that a batch of tiny documents is bounded too

@@ -1,7 +1,9 @@
 """The store of pretraining text. The field names of the manifest and of its counts are stored formats."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +12,27 @@ from numpy.typing import ArrayLike
 
 from argonne.console import log_if_large
 from argonne.data.options import Selection
-from argonne.data.store.base import Arrays, IndexedStore, read_versioned
+from argonne.data.store.base import Arrays, IndexedStore, read_versioned, require_size, write_versioned
 from argonne.data.store.cache import cached_file
-from argonne.data.store.checksums import CHECK_WHOLE_BYTES, CheckedArray, damaged, read_blocks, sha256_of
+from argonne.data.store.checksums import (
+    OPEN_SHARDS,
+    CheckedArray,
+    ShardedArray,
+    TokenFile,
+    damaged,
+    in_pieces,
+    sha256_of,
+)
 from argonne.data.tokenizer import Tokenizer
-from argonne.data.tokenizer.files import read_tokenizer
+from argonne.data.tokenizer.files import read_tokenizer, save_tokenizer
+from argonne.files import read_json
+from argonne.ownership import is_store_folder
 
 IDS = "tokens.bin"
 VAL_SPANS = "spare.bin"  # [n, 2] int64: the start and end of each chunk that may be held out
 DOCUMENTS = "documents.bin"  # a DOCUMENT for each one; release 0.1.0 neither writes nor reads it
 DOCUMENT = np.dtype([("hash", "<u8"), ("end", "<i8")])
+FILES = "files.json"  # the name of each file that was read, and the token at which it starts
 TOKENIZER = "argonne_tokenizer.json"  # our exact copy; the Hugging Face files beside it are for other programs
 
 MAX_VAL_SHARE = 20  # at most one token in this many is held out
@@ -87,44 +100,63 @@ class TokenManifest:
     tokenizer: str  # its fingerprint
     reading: Selection
     counts: Counts
+    shards: list[TokenFile] = field(default_factory=list)  # if the ids are not in the folder's own IDS
+    duplicates: int | None = None  # counted when shards are merged
 
     def arrays(self) -> Arrays:
-        return {
-            IDS: (np.dtype(self.id_type), self.counts.tokens),
-            VAL_SPANS: (np.dtype("<i8"), 2 * self.counts.spare_spans),
-        }
+        """The indexes."""
+        return {VAL_SPANS: (np.dtype("<i8"), 2 * self.counts.spare_spans)}
+
+    def token_files(self) -> list[TokenFile]:
+        return self.shards or [TokenFile(IDS, self.id_type, self.counts.tokens)]
 
 
 class TokenStore(IndexedStore[TokenManifest]):
-    """Pretraining text: every id in order, the validation candidates, and the tokenizer."""
+    """Pretraining text: every id in order, in one file or in shards, with its indexes and the tokenizer."""
 
     subfolder = "stores"
     manifest_name = "store.json"
     manifest_type = TokenManifest
+    version = 2
+
+    def ids(self) -> ShardedArray:
+        return ShardedArray(self.folder, self.manifest.token_files(), self.manifest.id_type)
 
     def read_in_order(self) -> Iterator[np.ndarray]:
-        """All the ids in pieces, unchecked."""
-        return (np.frombuffer(block, self.manifest.id_type) for block in read_blocks(self.folder / IDS))
+        return in_pieces(self.ids())
 
-    def ids(self) -> CheckedArray:
-        return CheckedArray(self.folder / IDS, np.dtype(self.manifest.id_type))
+    def require_shards(self) -> None:
+        for shard in self.manifest.token_files():
+            require_size(self.folder / shard.path, shard.size)
 
-    def _verify(self, name: str) -> None:
-        ids = self.ids()
-        if name != IDS:
-            super()._verify(name)
-        elif ids.nbytes > CHECK_WHOLE_BYTES:
-            ids.check_last_bad()
-        elif len(ids.crcs):
-            ids.check_whole()
-        elif sha256_of(self.folder / IDS) != self.manifest.sha256:
-            raise damaged(self.folder / IDS, "it fails its checksum")
+    def _verify(self, most_bytes: float) -> None:
+        super()._verify(most_bytes)
+        self.require_shards()
+        path = self.folder / DOCUMENTS
+        if path.is_file() and path.stat().st_size <= most_bytes:
+            for documents in in_pieces(CheckedArray(path, DOCUMENT)):
+                if np.diff(documents["end"], prepend=0).min() <= 0:  # release 0.2.0 wrote no checksums for it
+                    raise damaged(path, "its documents are out of order")
+        shards = self.manifest.token_files()
+        opening_cost = max(0, len(shards) - OPEN_SHARDS) << 20  # in bytes that could be read instead
+        if sum(shard.size for shard in shards) + opening_cost <= most_bytes:
+            digest = sha256_of(self.read_in_order())
+            if not self.manifest.shards and digest != self.manifest.sha256:  # release 0.1.0 wrote no other
+                raise damaged(self.folder / IDS, "it fails its checksum")
+
+    @cached_property
+    def files(self) -> dict[str, list]:
+        """The "names" of the files that were read, and their "starts". The stores of earlier releases have none."""
+        return read_json(self.folder / FILES) or {"names": [None], "starts": [0]}
+
+    def file_at(self, token: int) -> str | None:
+        return self.files["names"][bisect_right(self.files["starts"], token) - 1]
 
     def documents(self, cache: Path) -> CheckedArray:
         """A DOCUMENT for each document. If the store doesn't list them, they are found by their end tokens."""
 
         def write(path: Path) -> None:
-            log_if_large(f"hashing the documents of {self.folder}", self.ids().nbytes)
+            log_if_large(f"hashing the documents of {self.folder}", 2 * self.manifest.counts.tokens)
             with path.open("wb") as file:
                 for documents in find_documents(self.read_in_order(), self.tokenizer().end_id):
                     file.write(np.array(documents, DOCUMENT).data)
@@ -174,7 +206,14 @@ def find_documents(pieces: Iterable[np.ndarray], end_id: int) -> Iterator[list[t
         yield documents
 
 
+def keep_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Give a store its tokenizer, unless it has it. A shard needs none."""
+    if not (folder / TOKENIZER).exists():
+        save_tokenizer(tokenizer, folder)
+        write_versioned(folder / TOKENIZER, tokenizer)
+
+
 def is_token_store(path: str | Path) -> bool:
     folder = Path(path).expanduser()
     has_manifest = folder.is_dir() and (folder / TokenStore.manifest_name).is_file()
-    return has_manifest and any((folder / name).is_file() for name in (IDS, TOKENIZER))
+    return has_manifest and (any((folder / name).is_file() for name in (IDS, TOKENIZER)) or is_store_folder(folder))

@@ -1,34 +1,30 @@
-"""Tokenizing text into a token store, on every core, in constant memory, and resuming if it was interrupted."""
+"""Tokenizing a part of the input into a shard, on every core, in constant memory, and resuming if interrupted."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
-from argonne.console import format_bytes, format_count, is_interactive, log, throttled
+from argonne.console import format_count, log
 from argonne.data.loader import map_ahead
-from argonne.data.readers.base import SkipCounter, format_of
-from argonne.data.readers.documents import Chunk, FileOffset, no_documents, read_chunks
-from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned, write_versioned
-from argonne.data.store.cache import fingerprint_files
-from argonne.data.store.checksums import sha256_of
-from argonne.data.store.inputs import Input
-from argonne.data.store.tokenize import Encoded, encode, estimate_size, id_type, in_batches
-from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, IDS, TOKENIZER, VAL_SPANS, Counts, TokenManifest, TokenStore
+from argonne.data.readers.base import SkipCounter
+from argonne.data.readers.documents import Chunk, FileOffset
+from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned
+from argonne.data.store.cache import digest_of, require_unchanged
+from argonne.data.store.checksums import ShardedArray, in_pieces, sha256_of
+from argonne.data.store.parts import Part
+from argonne.data.store.tokenize import Encoded, encode, id_type, in_batches
+from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, IDS, VAL_SPANS, Counts, TokenManifest
 from argonne.data.tokenizer import Tokenizer
-from argonne.data.tokenizer.files import save_tokenizer
 from argonne.errors import UserError
-from argonne.files import remove, require_space
+from argonne.files import remove, write_json
 
 SAVE_EVERY_S = 10.0
 
@@ -43,6 +39,7 @@ class _Progress:
     document_start: int = 0  # the token at which the unfinished document starts
     counts: Counts = field(default_factory=Counts)
     document_hash: int = 0  # of the unfinished document so far
+    file_starts: tuple[int, ...] = ()  # the first token of each file so far
 
 
 @dataclass(frozen=True)
@@ -52,52 +49,55 @@ class _Batch:
     skipped: dict[str, int]  # all that was skipped before `following`
 
 
-def tokenize_text(source: Input, tokenizer: Tokenizer, cache: Path) -> TokenStore:
-    """Return the cached store for these files, options and tokenizer, tokenizing them first if there is none."""
-    key = [fingerprint_files(source.files, cache), source.reading.key, tokenizer.fingerprint]
-    return TokenStore.cached(cache, key, partial(_write_store, source, tokenizer))
+def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path) -> TokenManifest:
+    """Tokenize a part into `folder`. `notes` has what was logged about earlier parts."""
+    manifest = TokenManifest(id_type(tokenizer), "", tokenizer.fingerprint, part.reading.selection, Counts())
+    progress = _load_progress(folder, manifest) or _first_progress(part)
+    writer = StoreWriter(folder, arrays_of(manifest, progress.counts))
+    skips = SkipCounter(part.reading.skip_bad_rows, by_reason=Counter(progress.counts.skipped), notes=notes)
+    saved = time.monotonic()
 
+    def save() -> None:
+        require_unchanged(part.stamps)
+        writer.save_progress(progress)
 
-def _write_store(source: Input, tokenizer: Tokenizer, folder: Path) -> TokenManifest:
-    manifest = TokenManifest(id_type(tokenizer), "", tokenizer.fingerprint, source.reading.selection, Counts())
-    progress = _load_progress(folder, manifest)
-    initial = progress.counts
-    chars = _announce(source, tokenizer, folder.with_suffix(""), initial.tokens)
-    writer = StoreWriter(folder, arrays_of(manifest, initial))
-    began = saved = time.monotonic()
-    with _progress_bar(chars, initial.reserve.seen) as show:
-        try:
-            for batch, encoded in _encode_ahead(source, tokenizer, progress):
-                progress = _advance(writer, progress, batch, encoded)
-                show(progress.counts.reserve.seen)
-                if time.monotonic() - saved >= SAVE_EVERY_S:
-                    writer.save_progress(progress)
-                    saved = time.monotonic()
-        except KeyboardInterrupt:
-            writer.save_progress(progress)
-            raise
-    counts = progress.counts
-    if not counts.documents:
-        raise no_documents(source.name, source.reading)
-    speed = (counts.text_bytes - initial.text_bytes) / (time.monotonic() - began)
-    log(f"tokenized {format_bytes(counts.text_bytes)} at {speed / 1e6:.1f} MB/s")
-    return finish_store(folder, manifest, counts, tokenizer)
+    try:
+        for batch, encoded in _encode_ahead(part, tokenizer, progress, skips):
+            starts = _file_starts(progress, batch, encoded)
+            progress = replace(_advance(writer, progress, batch, encoded), file_starts=starts)
+            if time.monotonic() - saved >= SAVE_EVERY_S:
+                save()
+                saved = time.monotonic()
+    except KeyboardInterrupt:
+        save()
+        raise
+    require_unchanged(part.stamps)
+    progress.counts.skipped = dict(skips.by_reason)
+    write_json(folder / FILES, {"names": list(map(str, part.files)), "starts": progress.file_starts})
+    return finish_store(folder, replace(manifest, counts=progress.counts))
 
 
 def arrays_of(manifest: TokenManifest, counts: Counts) -> Arrays:
     """All the files that a store is written with."""
-    return replace(manifest, counts=counts).arrays() | {DOCUMENTS: (DOCUMENT, counts.documents)}
+    arrays = replace(manifest, counts=counts).arrays() | {DOCUMENTS: (DOCUMENT, counts.documents)}
+    if not manifest.shards:
+        arrays[IDS] = (np.dtype(manifest.id_type), counts.tokens)
+    return arrays
 
 
-def finish_store(folder: Path, manifest: TokenManifest, counts: Counts, tokenizer: Tokenizer) -> TokenManifest:
-    """Save the tokenizer beside the arrays, and return their manifest."""
-    save_tokenizer(tokenizer, folder)
-    write_versioned(folder / TOKENIZER, tokenizer)
-    return replace(manifest, sha256=sha256_of(folder / IDS), counts=counts)
+def finish_store(folder: Path, manifest: TokenManifest) -> TokenManifest:
+    """The manifest with the hash of the ids."""
+    ids = ShardedArray(folder, manifest.token_files(), manifest.id_type)
+    return replace(manifest, sha256=sha256_of(in_pieces(ids)))
 
 
-def _load_progress(folder: Path, manifest: TokenManifest) -> _Progress:
-    """An interrupted attempt's progress, if its files hold all that it claims. Otherwise start over."""
+def _first_progress(part: Part) -> _Progress:
+    """A document that began in an earlier shard is hashed with the part's key, which stands for its beginning."""
+    return _Progress(part.start, document_hash=part.start.inside * int(digest_of(part.key)[:16], 16))
+
+
+def _load_progress(folder: Path, manifest: TokenManifest) -> _Progress | None:
+    """An interrupted attempt's progress, if its files hold all that it claims."""
     with suppress(UserError, FileNotFoundError):
         progress = read_versioned(folder / PROGRESS, _Progress)
         arrays = arrays_of(manifest, progress.counts)
@@ -105,31 +105,24 @@ def _load_progress(folder: Path, manifest: TokenManifest) -> _Progress:
             log(f"resuming after the {format_count(progress.counts.tokens)} tokens of an earlier attempt")
             return progress
     remove(folder / PROGRESS)
-    return _Progress()
+    return None
 
 
-def _announce(source: Input, tokenizer: Tokenizer, folder: Path, tokens_done: int) -> int:
-    """Log the store's estimated size, and refuse one that won't fit. Returns the estimated characters."""
-    chars, tokens = estimate_size(source.files, source.reading, tokenizer)
-    width = np.dtype(id_type(tokenizer)).itemsize
-    fix = "Free some space, choose another --cache-dir, or use --streaming."
-    require_space(folder, width * (tokens - tokens_done), "the token store", fix)
-    name = source.name
-    if len(source.files) > 1:
-        formats = Counter(format_of(file, source.reading.format) for file in source.files)
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in formats.items())
-        name += f" (files: {kinds})"
-    log(f"tokenizing {name} into {folder}, which will take about {format_bytes(width * tokens)}")
-    return chars
-
-
-def _encode_ahead(source: Input, tokenizer: Tokenizer, progress: _Progress) -> Iterator[tuple[_Batch, Encoded]]:
+def _encode_ahead(
+    part: Part, tokenizer: Tokenizer, progress: _Progress, skips: SkipCounter
+) -> Iterator[tuple[_Batch, Encoded]]:
     """Yield batches in order, reading and encoding the next ones while the caller writes."""
     if progress.following:
-        skips = SkipCounter(source.reading.skip_bad_rows, by_reason=Counter(progress.counts.skipped))
-        chunks = read_chunks(source.files, source.reading, tokenizer, FileOffset._make(progress.following), skips)
+        chunks = part.read(tokenizer, FileOffset._make(progress.following), skips)
         batches = (_Batch(batch, following, dict(skips.by_reason)) for batch, following in in_batches(chunks))
         yield from map_ahead(lambda batch: (batch, encode(batch.chunks, tokenizer)), batches, _ENCODERS)
+
+
+def _file_starts(before: _Progress, batch: _Batch, encoded: Encoded) -> tuple[int, ...]:
+    """An empty file starts where the next one does."""
+    indices = [chunk.start.file for chunk in batch.chunks]
+    firsts = np.searchsorted(indices, range(len(before.file_starts), indices[-1] + 1))
+    return (*before.file_starts, *(before.counts.tokens + encoded.bounds[first] for first in firsts))
 
 
 def _advance(writer: StoreWriter, before: _Progress, batch: _Batch, encoded: Encoded) -> _Progress:
@@ -155,20 +148,3 @@ def _advance(writer: StoreWriter, before: _Progress, batch: _Batch, encoded: Enc
     counts.text_bytes += encoded.text_bytes
     counts.skipped = batch.skipped
     return _Progress(batch.following.start if batch.following else None, starts[-1], counts, digest)
-
-
-@contextmanager
-def _progress_bar(estimated: int, initial: int) -> Iterator[Callable[[int], None]]:
-    """Show the characters done and the time left: as a bar in a terminal, and as an occasional line in a log."""
-    style: dict[str, Any] = {"unit": "char", "unit_scale": True, "initial": initial}
-    began = time.monotonic()
-    log_progress = throttled()
-
-    def show(chars: int) -> None:
-        bar.total = max(estimated, 1.01 * chars)
-        bar.update(chars - bar.n)
-        if bar.disable:
-            log_progress(tqdm.format_meter(chars, bar.total, time.monotonic() - began, 0, "tokenizing", **style))
-
-    with tqdm(desc="tokenizing", total=estimated, leave=False, delay=1, disable=not is_interactive(), **style) as bar:
-        yield show

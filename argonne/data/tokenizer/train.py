@@ -17,7 +17,14 @@ from argonne.data.readers.documents import CHUNK_CHARS, OVERLAP_CHARS, Chunk, Fi
 from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
 from argonne.data.store.base import FORMAT, read_versioned, write_versioned
-from argonne.data.store.cache import digest_of, fingerprint_files, fingerprint_quickly, load_or_build
+from argonne.data.store.cache import (
+    digest_of,
+    fingerprint_files,
+    fingerprint_quickly,
+    load_or_build,
+    require_unchanged,
+    stamps_of,
+)
 from argonne.data.store.inputs import Input
 from argonne.data.store.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
 from argonne.data.store.tokens import MAX_VAL_SHARE, ValSelector
@@ -49,6 +56,7 @@ def cached_tokenizer(sources: Sequence[Input], options: DataOptions) -> Tokenize
     cache, weights = cache_folder(options.cache_dir), options.mix or (1.0,)
     held_out: HeldOut = "nothing" if options.val_data else "start" if options.streaming else "passages"
     fingerprint = fingerprint_quickly if options.streaming else fingerprint_files
+    stamps = stamps_of(file for source in sources for file in source.files)
     contents = [fingerprint(source.files, cache) for source in sources]
     key = digest_of(
         [FORMAT, contents, [source.reading.key for source in sources], weights, held_out, options.vocab_size]
@@ -65,6 +73,7 @@ def cached_tokenizer(sources: Sequence[Input], options: DataOptions) -> Tokenize
                 raise no_documents(source.name, source.reading)
             texts += sample
             total += chars
+        require_unchanged(stamps)
         vocab_size = options.vocab_size or auto_vocab_size(total)
         log(f"training a tokenizer of {vocab_size:,} tokens on {format_bytes(sum(map(len, texts)))} of text")
         tokenizer = train_tokenizer(texts, vocab_size, sources[0].reading.version)

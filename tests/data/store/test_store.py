@@ -106,6 +106,7 @@ def test_a_store_of_100_billion_tokens_opens_and_resumes_at_once(tmp_path):
     index = replace(opened.manifest, counts=replace(opened.manifest.counts, tokens=tokens))
     base.write_versioned(opened.folder / "store.json", index)
     try:
+        (opened.folder / "tokens.bin.crc").unlink()
         with (opened.folder / "tokens.bin").open("r+b") as file:
             file.truncate(2 * tokens)
         corpus, _ = prepare(opened.folder)
@@ -128,8 +129,8 @@ def test_a_version_1_store_and_cursor_give_the_same_batches_as_ever():
 
 def test_a_newer_store_is_refused(tmp_path):
     index = shutil.copytree(FIXTURE, tmp_path / "store") / "store.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 3}))
+    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
         prepare(index.parent)
 
 
@@ -139,7 +140,7 @@ def zero(path, start, size):
         file.write(bytes(size))
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "spare.bin"])
+@pytest.mark.parametrize("name", ["tokens.bin", "spare.bin", "documents.bin"])
 def test_zeroed_bytes_in_a_small_store_are_found_when_it_is_opened(tmp_path, name, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", some_documents(2000))
     corpus, tokenizer = prepare(path)
@@ -153,7 +154,7 @@ def test_zeroed_bytes_in_a_small_store_are_found_when_it_is_opened(tmp_path, nam
 
 
 def test_zeroed_bytes_in_a_large_store_are_never_trained_on_and_the_same_command_rebuilds_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "CHECK_WHOLE_BYTES", 0)
+    monkeypatch.setattr(base, "CHECK_WHOLE_BYTES", 0)
     path = write_jsonl(tmp_path / "a.jsonl", some_documents(2000))
     corpus, tokenizer = prepare(path)
     count = corpus.sequences_per_epoch(64)

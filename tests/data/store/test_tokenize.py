@@ -6,7 +6,7 @@ import pytest
 from argonne import files
 from argonne.data.options import ReadOptions
 from argonne.data.readers import documents
-from argonne.data.store import tokenize, write
+from argonne.data.store import parts, tokenize, write
 from argonne.data.store.tokenize import estimate_size
 from argonne.errors import UserError
 from argonne.prepare import summarize
@@ -92,6 +92,7 @@ def test_shards_divide_the_documents_and_the_skips(tmp_path):
 def test_an_interrupted_prepare_goes_on_where_it_stopped(tmp_path, small_pieces, monkeypatch, failure):
     write_jsonl(tmp_path / "d/0.jsonl", [*some_documents(20), None, prose(600), "", *some_documents(9)])
     (tmp_path / "d/1.txt").write_text(prose(900))
+    monkeypatch.setattr(parts, "UNGROUPED_FILES", 0)
     whole = prepare(tmp_path / "d", using=own_tokenizer(), cache_dir=tmp_path / "whole")[0]
     advance, calls = write._advance, []
 
@@ -111,7 +112,7 @@ def test_an_interrupted_prepare_goes_on_where_it_stopped(tmp_path, small_pieces,
             with next(tmp_path.glob("cache/stores/*.partial/tokens.bin")).open("ab") as file:
                 file.write(b"written after the last save")
     assert len(calls) > 12
-    for name in ("tokens.bin", "spare.bin", "store.json"):
+    for name in ("tokens.bin", "spare.bin", "documents.bin", "files.json", "store.json"):
         assert Path(resumed.sources[0].folder, name).read_bytes() == Path(whole.sources[0].folder, name).read_bytes()
 
 
