@@ -3,12 +3,14 @@
 import sys
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeVar, get_type_hints
 
 import tyro
 
-from argonne.console import log, silence
+from argonne.console import log, printable, silence
 from argonne.errors import ArgonneError
 from argonne.files import describe_os_error
 from argonne.records import parse_count
@@ -42,7 +44,12 @@ def parse(cls: type[T], argv: list[str] | None, name: str, overview: str | None 
         return _WHOLE_NUMBER if info.type is int else None
 
     markers = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
-    return tyro.cli(cls, args=argv, prog=f"argonne {name}", config=markers, registry=registry)
+    read = partial(tyro.cli, cls, prog=f"argonne {name}", config=markers, registry=registry)
+    escaped = list(map(printable, argv))
+    if escaped != argv:  # tyro's errors repeat an argument as it is, so those come from the escaped ones
+        with suppress(SystemExit):
+            return read(args=argv, console_outputs=False)
+    return read(args=escaped)
 
 
 def _index(cls: type) -> str:

@@ -10,11 +10,13 @@ from typing import TextIO
 from tqdm import tqdm
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")  # and a path's bytes that aren't UTF-8
+_REORDERING = re.compile(r"[\u202a-\u202e\u2066-\u2069]")  # these show what follows them in another order
 _listeners: list[Callable[[str], None]] = []
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a user's text or a model's output can't control the terminal."""
+    text = _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text.replace("\r\n", "\n"))
 
 

@@ -1,11 +1,14 @@
 """The `export` command: write a model as a stock Hugging Face folder or a GGUF file, and push it to the Hub."""
 
+import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from tyro.conf import FlagCreatePairsOff, arg
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from argonne.cli import parse, run
 from argonne.console import log, printable, warn
@@ -13,11 +16,17 @@ from argonne.errors import UserError, import_extra
 from argonne.inference.options import SavedModelOptions
 from argonne.records import Given
 
+if TYPE_CHECKING:
+    from argonne.interop.model_card import CardFacts
+    from argonne.interop.saved_model import SavedModel
+
 
 @dataclass(frozen=True)
 class Options(SavedModelOptions):
     """Write a model as a folder that transformers loads without Argonne, or as a GGUF file for llama.cpp."""
 
+    others: Annotated[Positional[tuple[str, ...]], arg(metavar="[MODEL...]", help_behavior_hint="")] = ()
+    """More checkpoints of the same run, or of its branches. The export is then the mean of them all."""
     out: Annotated[Given[Path], arg(metavar="PATH")] = None
     """The folder, or the GGUF file, to write."""
     format: Given[Literal["hf", "gguf"]] = None
@@ -46,18 +55,13 @@ def main(argv: list[str] | None = None) -> int:
     import torch
 
     from argonne.api import ArgonneModel, edit_of
-    from argonne.checkpoint.load import Checkpoint, card_facts, locate, open_model
     from argonne.interop.exportable import as_stock
     from argonne.interop.hf_export import write_folder
     from argonne.interop.upload import check_access, push_file, push_folder
     from argonne.parallel.devices import DTYPES
 
-    found = locate(options.model)  # once, since a live run may save again meanwhile
-    source, facts = (found, card_facts(found)) if isinstance(found, Checkpoint) else (options.model, None)
     edit, digest = edit_of(options.plugin)
-    model = open_model(
-        source, revision=options.revision, n_head=options.n_head, edited=bool(edit), plugin_digest=digest
-    )
+    model, facts = _open(options, bool(edit), digest)
     if edit:
         edited = ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit)
         model = as_stock(edited, model.tokenizer)
@@ -73,16 +77,49 @@ def main(argv: list[str] | None = None) -> int:
 
             path = out or Path(scratch, f"{_file_stem(options)}.gguf")
             write_gguf(model, path, options.dtype)
+            push: Callable[..., str] = push_file
         else:
             path = out or Path(scratch, "model")
-            write_folder(model, path, dtype=DTYPES[options.dtype] if options.dtype else None, facts=facts)
+            dtype = DTYPES[options.dtype] if options.dtype else None
+            own_run = None if options.others else Path(options.model).expanduser()
+            push = partial(push_folder, written=write_folder(model, path, dtype=dtype, facts=facts, run=own_run))
         if out:
             print(printable(str(out)), flush=True)
         if options.push_to_hub is not None:
-            message = _commit_message(facts.metrics if facts else {})
-            push = push_file if as_gguf else push_folder
+            message = _commit_message(facts.metrics)
             print(printable(push(path, options.push_to_hub, message, private=not options.public)))
     return 0
+
+
+def _open(options: Options, edited: bool, plugin_digest: str | None) -> tuple["SavedModel", "CardFacts"]:
+    """The model, or the mean of several, and what its card may say."""
+    from argonne.checkpoint.load import Checkpoint, card_facts, locate, open_model
+    from argonne.interop.average import average, require_related
+    from argonne.interop.model_card import CardFacts
+
+    open_one = partial(
+        open_model, revision=options.revision, n_head=options.n_head, edited=edited, plugin_digest=plugin_digest
+    )
+    names = (options.model, *options.others)
+    models = []
+    runs = []
+    for name in names:
+        found = locate(name)  # once, since a live run may save again meanwhile
+        if isinstance(found, Checkpoint):
+            models.append(open_one(found))
+            runs.append(found.header.state.get("run_id"))
+            facts = card_facts(found)
+        else:
+            models.append(open_one(name))
+            runs.append(name)
+            facts = CardFacts({}, {})
+        if len(models) > 1:
+            require_related(*models[-2:], f"{names[len(models) - 2]} and {name}", runs[-2] == runs[-1])
+    if not options.others:
+        return models[0], facts
+    if options.out and os.path.realpath(options.out.expanduser()) in map(os.path.realpath, names):
+        raise UserError(f"--out {options.out} is one of the models to average, and would be lost. Give another.")
+    return average(models), replace(facts, metrics={}, averaged=names)  # no score of a part is the mean's
 
 
 def _file_stem(options: Options) -> str:

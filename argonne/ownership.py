@@ -112,12 +112,17 @@ def others_files(out: Path) -> list[str]:
     return sorted(name for name in names if re.fullmatch(taken, name))
 
 
+def belongs_to_run(path: Path) -> bool:
+    """Whether a run has this name in its folder, or may yet write it."""
+    return bool(re.fullmatch(rf"({_RUN_NAMES}|tensorboard|wandb){_SET_ASIDE}", path.name)) and is_run(path.parent)
+
+
 def is_ours(path: Path) -> bool:
     """Whether this file or folder is the output of a run, an export, a report, `prepare` or the cache."""
     name = path.name
     folder = path.parent
-    if re.fullmatch(rf"({_RUN_NAMES}|tensorboard|wandb){_SET_ASIDE}", name):
-        return is_run(folder)
+    if belongs_to_run(path):
+        return True
     if re.fullmatch(r"rank\d+\.(log|alive)", name):
         return folder.name == "logs" and is_run(folder.parent)
     if re.fullmatch(r"step\d+-rank\d+\.json", name):
@@ -148,8 +153,13 @@ def hold(checkpoint: Path) -> None:
     _mark(checkpoint).touch()
 
 
+def keep(out: Path, step: int) -> None:
+    """Mark a step's checkpoint as never to be pruned, whatever flags a later command has."""
+    (out / f".keep-checkpoint_step_{step}").touch()
+
+
 def is_held(checkpoint: Path) -> bool:
-    return _mark(checkpoint).exists()
+    return _mark(checkpoint).exists() or checkpoint.with_name(f".keep-{checkpoint.stem}").exists()
 
 
 def release(checkpoint: Path) -> None:

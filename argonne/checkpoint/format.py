@@ -80,7 +80,7 @@ def list_checkpoints(out: Path) -> dict[int, Path]:
 
 
 def prune(out: Path, keep: int, spared: Container[int]) -> None:
-    """Keep the newest `keep`, the steps in `spared`, and any that is being uploaded. 0 keeps all."""
+    """Keep the newest `keep`, the steps in `spared`, and any that is held. 0 keeps all."""
     for step, path in list(list_checkpoints(out).items())[keep:]:
         if keep and step not in spared and not is_held(path) and is_checkpoint(path):
             # Renamed first, so that a kill can't leave half of a folder under a good name.

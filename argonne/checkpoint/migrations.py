@@ -18,6 +18,14 @@ def upgrade_header(stored: dict[str, Any]) -> None:
     recipe.setdefault("recipe_version", stored["format_version"])
 
 
+def without_question(settings: dict[str, Any], state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Until format 3 a fine-tune stored a question from its data, in its state and as its default --sample-prompt."""
+    data = dict(state["data"])
+    question = data.pop("sample_prompt", None)
+    settings = {name: value for name, value in settings.items() if (name, value) != ("sample_prompt", question)}
+    return settings, state | {"data": data}
+
+
 def seal_released_settings(out: Path, settings: dict[str, Any]) -> None:
     """0.1.0 wrote config.yaml with no checksum. It is ours if it says exactly what the checkpoint does."""
     path = out / SETTINGS

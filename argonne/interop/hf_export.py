@@ -33,7 +33,7 @@ from argonne.interop.hf_config import MODELING_FILE, to_hf_config
 from argonne.interop.hf_weights import hf_sources, to_hf_weights
 from argonne.interop.model_card import MARK, CardFacts, model_card
 from argonne.interop.saved_model import SavedModel, fold_embedding_norm
-from argonne.ownership import REPLACED, is_export
+from argonne.ownership import REPLACED, belongs_to_run, is_export
 
 SHARD_BYTES = 2 * 10**9  # an export holds one shard in memory, and one tensor more
 
@@ -41,13 +41,21 @@ _WEIGHT_FILES = re.compile(r"model\.safetensors(\.index\.json)?|model-\d+-of-\d+
 
 
 def write_folder(
-    model: SavedModel, folder: Path, *, dtype: torch.dtype | None = None, facts: CardFacts | None = None
-) -> None:
-    """Export to `folder`, replacing any model there and keeping its other files. `dtype` defaults to the weights'."""
+    model: SavedModel,
+    folder: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    facts: CardFacts | None = None,
+    run: Path | None = None,
+) -> dict[str, Path | bytes]:
+    """Export to `folder`, replacing any model there and keeping its other files. Returns the export's files.
+
+    `dtype` defaults to the weights'. `run` is the folder of the run whose newest model this is.
+    """
     folder = Path(folder).expanduser().resolve()
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise UserError(f"dtype is {dtype}, but must be torch.float32, torch.bfloat16 or torch.float16.")
-    _check_destination(folder)
+    _check_destination(folder, run)
     model = fold_embedding_norm(model)
     # Inside the folder if it exists, so that moving the files in is a rename even if it is a mount point.
     parent = folder if folder.is_dir() else folder.parent
@@ -59,16 +67,21 @@ def write_folder(
             staging.mkdir(parents=True, exist_ok=True)
             _write_weights(model, staging, dtype, meta)
             _write_metadata(model, staging, widest_dtype(meta), facts)
+            written: dict[str, Path | bytes] = {name: folder / name for name in sorted(os.listdir(staging))}
+            written["README.md"] = (staging / "README.md").read_bytes()  # the folder may keep one of the user's own
             if folder.is_dir():
                 _move_in(staging, folder, model.tokenizer is not None)
             else:
                 files.publish(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    return written
 
 
-def _check_destination(folder: Path) -> None:
+def _check_destination(folder: Path, run: Path | None) -> None:
     check_writable(folder)
+    if belongs_to_run(folder) and not (run and folder == (run / "final").resolve()):
+        raise UserError(f"{folder} belongs to a run, and may be its only model. Give another folder.")
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{folder} holds a PEFT adapter, which would load instead of the model. Give another folder.")
     if (folder / "config.json").exists() and "model_type" not in read_json(folder / "config.json"):

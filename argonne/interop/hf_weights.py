@@ -4,8 +4,9 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache, partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,6 +85,7 @@ def from_hf_weights(config: ArgonneConfig, stored: Mapping[str, LazyTensor], whe
             f"config.json in {where} ties the head to the embedding, but the two differ. "
             'Set "tie_word_embeddings": false.'
         )
+    tensors = dict(chain.from_iterable(map(_unstacked, tensors.items())))
     sources = hf_sources(config)
     check_weights(tensors, {theirs: source.shape for theirs, source in sources.items()}, where)
 
@@ -98,6 +100,24 @@ def from_hf_weights(config: ArgonneConfig, stored: Mapping[str, LazyTensor], whe
         return joined.chunk(len(names))[names.index(name)].contiguous()
 
     return LazyWeights.of(read, config.parameter_shapes())
+
+
+def _unstacked(item: tuple[str, LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
+    """transformers 5 holds a layer's experts in two stacks, and saves those with `save_original_format=False`."""
+    name, stack = item
+    match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+    if not match or len(stack.shape) != 3:
+        yield item
+        return
+    parts = match[2].split("_")
+    experts, rows, columns = stack.shape
+    shape = (rows // len(parts), columns)
+
+    def read(expert: int, index: int) -> Tensor:
+        return stack.read()[expert].chunk(len(parts))[index]
+
+    for expert, (index, part) in product(range(experts), enumerate(parts)):
+        yield f"{match[1]}.{expert}.{part}_proj.weight", LazyTensor(shape, stack.dtype, partial(read, expert, index))
 
 
 def find_weights(folder: Path) -> Path | None:

@@ -15,7 +15,7 @@ from argonne.model.config import ArgonneConfig
 
 MARK = "<!-- Written by Argonne. Remove this line to keep your edits when the model is exported here again. -->"
 
-# A card may be published, so it shows these settings and no others: none of them is a path on the user's machine.
+# A card may be published, so it shows these settings and no others, and no path on the user's machine.
 _SETTINGS = (
     *("preset", "steps", "epochs", "tokens", "batch_size", "optimizer", "lr", "lr_schedule", "warmup_steps"),
     *("weight_decay", "dropout", "precision", "seed", "pp", "dp", "tp", "cp", "ep"),
@@ -49,6 +49,7 @@ class CardFacts:
     settings: dict[str, Any]  # config.yaml's values
     metrics: dict[str, Any]  # the last training log entry, merged with the last evaluation's
     base_model: str | None = None
+    averaged: tuple[str, ...] = ()  # the names of the models that this one is the mean of
 
 
 def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: CardFacts | None) -> str:
@@ -71,8 +72,10 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         "Vocabulary": config.vocab_size,
         "Stored as": dtype,
         "Started from": base,
+        "Average of": _file_names(facts.averaged),
     }
     training = {name: facts.settings.get(name) for name in _SETTINGS}
+    training["unfreeze"] = [_name_if_file(str(item)) for item in training["unfreeze"] or ()]
     usage = _USAGE.format(", trust_remote_code=True" if config.arch == "fast" else "")
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -90,6 +93,10 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
 def _file_names(data: Any) -> str | None:
     names = [PurePath(str(item)).name or str(item) for item in ([data] if isinstance(data, str) else data or [])]
     return first_few(names, 10) or None
+
+
+def _name_if_file(pattern: str) -> str:
+    return PurePath(pattern).name if pattern.lower().endswith((".yaml", ".yml")) else pattern
 
 
 def _table(title: str, values: dict[str, Any]) -> str:

@@ -1,11 +1,12 @@
 """Uploading to the Hugging Face Hub: a finished model at once, and checkpoints in the background."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from threading import Lock, Thread
+from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
@@ -27,6 +28,8 @@ _MODEL_FILES = ("README.md", MODELING_FILE, *_WEIGHT_FILES, *TOKENIZER_FILES, *_
 _CHECKPOINT_FILES = ("checkpoint_step_*",)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write."
 
+_Files = Mapping[str, Path | bytes]  # by their names in the repository
+
 
 class HubUnavailable(UserError):
     """The Hub is down, busy or unreachable, so a retry may succeed."""
@@ -39,9 +42,14 @@ def check_access(repo: str, private: bool = True) -> None:
         warn(f"{repo} exists and is private, and --public won't change that. Publish it in its settings on the Hub.")
 
 
-def push_folder(folder: Path, repo: str, message: str, private: bool = True) -> str:
-    """Replace the repository's model with the one in `folder`, in one commit. Returns the commit's URL."""
-    files = {name: path for name, path in _files_under(folder, folder).items() if _matches(name, _MODEL_FILES)}
+def push_folder(folder: Path, repo: str, message: str, private: bool = True, written: _Files | None = None) -> str:
+    """Replace the repository's model with the one in `folder`, in one commit. Returns the commit's URL.
+
+    `written` is what `write_folder` returned. The folder's own files under a model's names are then left out too.
+    """
+    files = written or {
+        name: path for name, path in _files_under(folder, folder).items() if _matches(name, _MODEL_FILES)
+    }
     if not any(name.endswith(".safetensors") for name in files):
         raise UserError(f"{folder} holds no model to push. Write one with `argonne export`.")
     # `export --out` may name a folder that holds other things, which are not ours to publish.
@@ -56,7 +64,7 @@ def push_file(path: Path, repo: str, message: str, private: bool = True) -> str:
     return _push(repo, {path.name: path}, (), message, private)
 
 
-def _push(repo: str, files: dict[str, Path], replaced: Sequence[str], message: str, private: bool) -> str:
+def _push(repo: str, files: _Files, replaced: Sequence[str], message: str, private: bool) -> str:
     try:
         full_name, _ = _open_repo(repo, private)
         with quiet(bars=is_interactive()):
@@ -89,6 +97,12 @@ class Pushed:
         return replace(self, commits=self.commits | {f"{repo}@{branch}": name})
 
 
+class _Upload(NamedTuple):
+    path: Path
+    message: str
+    healthy: bool
+
+
 class CheckpointUploader:
     """Pushes checkpoints to a branch from a thread. Only the newest one is queued, so no backlog builds up."""
 
@@ -97,20 +111,25 @@ class CheckpointUploader:
         self.branch = branch
         self.private = private
         self._lock = Lock()
-        self._waiting: dict[Path, str] = {}  # one checkpoint at most, and its message
+        self._waiting: list[_Upload] = []
         self._thread: Thread | None = None
 
-    def submit(self, path: Path, message: str) -> None:
-        """Queue a checkpoint, file or folder, and `release` it when it is no longer needed. Returns at once."""
+    def submit(self, path: Path, message: str, healthy: bool = True) -> None:
+        """Queue a checkpoint, file or folder, and `release` it when it is no longer needed. Returns at once.
+
+        One from a loss spike takes the place of no healthy one, here or on the Hub, since a rollback may need that.
+        """
+        upload = _Upload(path, message, healthy)
         with self._lock:
             if self._thread is None:
-                self._thread = Thread(target=self._drain, args=(path, message), name="hub-upload", daemon=True)
+                self._thread = Thread(target=self._drain, args=(upload,), name="hub-upload", daemon=True)
                 self._thread.start()
                 return
-            for old in self._waiting:
+            while self._waiting and (healthy or not self._waiting[-1].healthy):
+                old = self._waiting.pop().path
                 release(old)
                 log(f"The push to {self.repo} is slower than training: {path.name} goes in place of {old.name}.")
-            self._waiting = {path: message}
+            self._waiting.append(upload)
 
     def close(self, timeout: float | None = None) -> None:
         """Wait for the uploads, for `timeout` seconds at most."""
@@ -122,31 +141,31 @@ class CheckpointUploader:
         thread.join(timeout)
         if thread.is_alive():
             with self._lock:
-                for path in self._waiting:
-                    release(path)
+                for upload in self._waiting:
+                    release(upload.path)
                 self._waiting.clear()
             warn(f"the last checkpoint is saved, but its push to {self.repo} did not finish in time")
 
-    def _drain(self, path: Path, message: str) -> None:
+    def _drain(self, upload: _Upload) -> None:
         while True:
             try:
                 with quiet():
-                    self._push(path, message)
+                    self._push(*upload)
             except Exception as error:  # whatever went wrong, training goes on
-                warn(f"{path.name} is saved, but was not pushed to {self.repo}: {reason(error)}")
-            release(path)
+                warn(f"{upload.path.name} is saved, but was not pushed to {self.repo}: {reason(error)}")
+            release(upload.path)
             with self._lock:
                 if not self._waiting:
                     self._thread = None
                     return
-                path, message = self._waiting.popitem()
+                upload = self._waiting.pop(0)
 
-    def _push(self, path: Path, message: str) -> None:
+    def _push(self, path: Path, message: str, healthy: bool) -> None:
         out = path.parent
         repo, _ = _open_repo(self.repo, self.private)
         files = _files_under(path, out) if path.is_dir() else {path.name: path.resolve(strict=True)}
         hub.HfApi().create_branch(repo, branch=self.branch, exist_ok=True)
-        _commit(repo, self.branch, files, _CHECKPOINT_FILES, message)
+        _commit(repo, self.branch, files, _CHECKPOINT_FILES if healthy else (), message)
         pushed = Pushed.read(out).adding(self.repo, self.branch, path.name)
         try:
             new = (blob for name, blob in _blobs(repo, self.branch).items() if name in files)
@@ -182,7 +201,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _commit(repo: str, branch: str, files: dict[str, Path], replaced: Sequence[str], message: str) -> str:
+def _commit(repo: str, branch: str, files: _Files, replaced: Sequence[str], message: str) -> str:
     """Add `files`, and delete other files that match `replaced`, since a loader would pick up stale shards."""
     api = hub.HfApi()
     stale = [name for name in api.list_repo_files(repo, revision=branch) if _matches(name, replaced)]

@@ -64,7 +64,7 @@ class Command:
 @dataclass(frozen=True)
 class Outcome:
     out: Path
-    status: Literal["finished", "stopped", "planned"]
+    status: Literal["finished", "stopped", "stuck", "planned"]
     step: int
     plugin: Plugin | None = None
 
@@ -113,6 +113,7 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
 
     assert run.tokenizer and run.data
     settings = _settings(run, estimate.plan)
+    prompt = {"sample_prompt": run.data.sample_prompt} if isinstance(run.data, Conversations) else {}
     job = Job(
         out=str(out),
         run_id=run.run_id,
@@ -122,7 +123,7 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
         origin=run.origin,
         data=run.data,
         recipe=run.recipe,
-        intervals=group(Intervals, settings),
+        intervals=group(Intervals, prompt | settings),
         hardware=hardware,
         plan=estimate.plan,
         plan_key=plan_key,
@@ -173,17 +174,18 @@ def _settings(run: Run, plan: Plan) -> Flags:
 def _intervals(run: Run) -> Flags:
     steps = run.recipe.steps
     every = next((count for count in (100, 200, 500) if steps <= 6 * count), 1000)
-    defaults = {
+    defaults: Flags = {
         "log_every": 10 if steps >= 100 else 1,
         "eval_every": every,
         "sample_every": every,
-        "sample_prompt": run.data.sample_prompt if isinstance(run.data, Conversations) else "Long long time ago, ",
         "checkpoint_every": every,
         "checkpoint_minutes": 0.0 if run.flags.get("checkpoint_every") == 0 else 15.0,
         "keep_checkpoints": 3,
         "shard_above": 8_000_000_000,
         "rollback_spikes": False,
     }
+    if isinstance(run.data, Corpus):  # a fine-tune's is a question from its data, which must not be stored
+        defaults["sample_prompt"] = "Long long time ago, "
     return only(IntervalOptions, defaults | run.flags)
 
 
@@ -202,11 +204,14 @@ def _check_disk_space(job: Job, size: int, steps: int) -> None:
         most = intervals.keep_checkpoints + 2 + (job.recipe.lr_schedule == "wsd")
         most += 2 * job.pushes_checkpoints  # the one that is going up, and the next in line
         count = max(1, min(count, most - len(list_checkpoints(job.folder))))
+    if intervals.keep_every:
+        count += job.recipe.steps // intervals.keep_every - (job.recipe.steps - steps) // intervals.keep_every
     if job.plan.workers > 1 and size <= intervals.shard_above:
         count += 1  # the workers' parts, until they are merged
     total = count * size + 4 * job.config.parameter_count
     log(f"checkpoints: {format_bytes(size)} each, in {job.out}; up to {format_bytes(total)} with the final model")
-    require_space(job.folder, total, "the checkpoints", "Lower --keep-checkpoints, or use another --out.")
+    fewer = "Raise --keep-every" if intervals.keep_every else "Lower --keep-checkpoints"
+    require_space(job.folder, total, "the checkpoints", f"{fewer}, or use another --out.")
 
 
 def _prepare_folder(job: Job, run: Run) -> Job:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from argonne.checkpoint.format import Origin, list_checkpoints
+from argonne.checkpoint.migrations import without_question
 from argonne.console import log, warn
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.settings import is_same_tokenizer
@@ -72,8 +73,8 @@ class StoredRun:
         self.branching = branching
         self.folder = checkpoint.path.parent
         self.weights_flag = _weights_flag(finetune)
-        self.state = from_dict(TrainState, checkpoint.header.state)
-        stored = checkpoint.header.settings
+        stored, state = without_question(checkpoint.header.settings, checkpoint.header.state)
+        self.state = from_dict(TrainState, state)
         self.settings: Flags = {name: tuple(it) if isinstance(it, list) else it for name, it in stored.items()}
         if finetune != (self.state.data.kind == "conversations"):
             other = "train" if finetune else "finetune"

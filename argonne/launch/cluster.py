@@ -88,7 +88,7 @@ def run_as_worker(
         watch.close(failed=False)
         outcome = control.broadcast_object(monitor.outcome if monitor else None)
         assert outcome is not None
-        out_of_time = outcome.status == "stopped" and not control.all_reduce_max([stop_requested()])[0]
+        out_of_time = outcome.status != "finished" and not control.all_reduce_max([stop_requested()])[0]
         may_restart = local_rank == 0 and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
         after_hook.callback(_leave_together, control, agent if out_of_time and may_restart else None)
     return outcome

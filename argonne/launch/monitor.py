@@ -1,5 +1,6 @@
 """A run as the user sees it: the bar or plain lines, the trackers, the uploads and the closing summary."""
 
+import math
 import os
 import shlex
 import time
@@ -19,7 +20,7 @@ from argonne.job.pushes import format_loss, push_finished
 from argonne.job.resolve import Outcome
 from argonne.launch.trackers import Trackers
 from argonne.settings.options import SupervisionOptions
-from argonne.training.heartbeat import Message
+from argonne.training.heartbeat import OUT_OF_TIME, Message
 from argonne.training.job import Job
 from argonne.training.run_dir import append_log, prune_checkpoints, require_in_place
 
@@ -47,6 +48,7 @@ class Monitor:
         self._step_seconds: deque[float] = deque(maxlen=21)
         self._line_at = 0.0  # when the last plain line was logged
         self._loss: float | None = None
+        self._out_of_time = False
         self.step = 0
         self.outcome: Outcome | None = None
 
@@ -130,18 +132,20 @@ class Monitor:
             self._log_line()
 
     def _on_samples(self, entry: LogEntry) -> None:
-        self._trackers.sample(**entry)
+        # A question that came from the data is in no setting, and stays on this machine.
+        self._trackers.sample(entry["step"], self._job.settings.get("sample_prompt", ""), entry["text"])
         text = entry["prompt"] + ("\n" if self._job.data.kind == "conversations" else "") + entry["text"]
         log("\n".join(f"  | {line}" for line in text.split("\n")))
 
     def _on_events(self, entry: LogEntry) -> None:
         self._trackers.event(**entry)
+        self._out_of_time |= entry["detail"] == OUT_OF_TIME
         write = log if entry["event"] in ("resume", "branch", "stop") else warn
         write(f"{entry['event']} at step {entry['step']}: {entry['detail']}")
 
-    def _on_saved(self, path: str, step: int) -> None:
+    def _on_saved(self, path: str, step: int, healthy: bool) -> None:
         if self._uploader:
-            self._uploader.submit(Path(path), f"Checkpoint at step {step}, loss {format_loss(self._loss)}")
+            self._uploader.submit(Path(path), f"Checkpoint at step {step}, loss {format_loss(self._loss)}", healthy)
 
     def _on_log(self, text: str) -> None:
         if text not in self._logged:  # every worker may log the same
@@ -149,7 +153,15 @@ class Monitor:
             log(text)
 
     def _on_ended(self, status: Literal["finished", "stopped"], step: int) -> None:
+        """The second start that has no time for the same step is stuck, since a script would requeue it for ever."""
         self.outcome = Outcome(self._out, status, step)
+        is_late = self._out_of_time or time.time() > (self._job.deadline or math.inf)  # the queue may signal first
+        if status == "stopped" and is_late and not self._step_seconds:
+            mark = self._out / f".no_time_at_step_{step}"
+            if mark.exists():
+                self.outcome = Outcome(self._out, "stuck", step)
+            mark.touch()
+            warn("this command took no step, since starting up used up the time limit.")
 
     def _summarize(self, outcome: Outcome) -> None:
         job = self._job
@@ -159,9 +171,8 @@ class Monitor:
             counts = ", ".join(f"{count} {event}" for event, count in events.items())
             log(f"Events: {counts}. See {out / 'events.jsonl'}.")
         if outcome.status == "stopped":
-            if job.deadline and not self._step_seconds:
-                warn("this command took no step. If starting up used up the time limit, give a longer one.")
             log(f"Stopped after step {outcome.step} of {job.recipe.steps}. Run the same command to go on.")
+        if outcome.status != "finished":
             return
         last = latest(read_log(out, "metrics"))
         print(f"Finished {outcome.step} steps in {format_duration(last['elapsed_s'])}: {_validation(last)}.")

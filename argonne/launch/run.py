@@ -21,7 +21,7 @@ from argonne.plugin import Functions, Plugin, refuse_inside_plugin
 from argonne.settings.flags import Flags, from_mapping, group, with_config
 from argonne.settings.options import FinetuneOptions, TrainOptions
 from argonne.training.heartbeat import STOP_SIGNALS
-from argonne.training.run_dir import locked
+from argonne.training.run_dir import is_in_use, locked
 
 
 class StoppedEarly(KeyboardInterrupt):
@@ -92,6 +92,11 @@ def launch(flags: Flags, finetune: bool, began: float | None = None, plugin: Plu
     with Signals(exits_after=began is not None) as signals, ExitStack() as after_hook:
         try:
             ending = _train(command, ranks, signals, after_hook)
+            if ending.status == "stuck":
+                raise UserError(
+                    f"this is the second start at step {ending.step} whose time limit was too short for one step. "
+                    "Give a longer --time-limit or job, or start sooner with --no-compile."
+                )
         except StoppedEarly:
             log("Stopped before training began. Run the same command to go on.")
             ending = Outcome(command.out, "stopped", 0)
@@ -100,7 +105,8 @@ def launch(flags: Flags, finetune: bool, began: float | None = None, plugin: Plu
             raise
         finally:
             signals.preparing = False
-            if options.supervision.on_exit and (ranks is None or ranks.rank == 0):
+            locked_out = isinstance(ending, UserError) and is_in_use(command.out)  # the hook might end the live run
+            if options.supervision.on_exit and not locked_out and (ranks is None or ranks.rank == 0):
                 _run_exit_hook(options.supervision.on_exit, command.out, ending)
     return replace(ending, plugin=plugin)
 

@@ -79,6 +79,9 @@ class _WandB:
     def __init__(self, out: Path, run_id: str, settings: dict[str, Any]) -> None:
         import wandb
 
+        # Its metadata would hold the whole command line, and with it any key in --on-exit.
+        options = wandb.Settings(silent=True, console="off", x_disable_meta=True, init_timeout=30, finish_timeout=60)
+
         def start(**overrides: Any) -> Any:
             return wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "argonne"),
@@ -87,7 +90,7 @@ class _WandB:
                 resume="allow",
                 reinit="create_new",  # a notebook may have a run of its own open
                 dir=out,
-                settings=wandb.Settings(silent=True, console="off", init_timeout=30, finish_timeout=60),
+                settings=options,
                 **overrides,
             )
 

@@ -21,6 +21,9 @@ _ANY_BYTES = ("data", "val_data", "config", "on_exit")
 _SIZES = ("block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
 _LAYOUT = (*DEGREES, "workers", "micro_batch_size", "threads", "fsdp_group", "network", "gpus_per_node")
 _POSITIVE = (*LENGTHS, *BATCHES, *_SIZES, *_LAYOUT, "lr", "embedding_lr", "hang_timeout", "rope_theta", "lora_alpha")
+# Far beyond any real run's. A slip of a few zeros would otherwise take all the memory, or never reach a first step.
+_MOST = {"vocab_size": 10**6, "batch_size": 10**6, "block_size": 10**7}
+_MOST_TOKENS_A_STEP = 10**9
 
 
 def flag_name(name: str) -> str:
@@ -126,10 +129,15 @@ def layered(lower: Flags, upper: Flags) -> Flags:
 
 def batch_size_of(flags: Flags) -> int:
     """The sequences in a step, from whichever of `--batch-size` and `--batch-tokens` is there."""
+    block_size = flags["block_size"]
+    tokens = flags.get("batch_tokens") or flags["batch_size"] * block_size
+    if tokens > min(_MOST_TOKENS_A_STEP, _MOST["batch_size"] * block_size):
+        raise UserError(
+            f"a step would have {tokens:,} tokens, but may have at most {_MOST_TOKENS_A_STEP:,}, in at most "
+            f"{_MOST['batch_size']:,} sequences. Lower --batch-size or --batch-tokens."
+        )
     if "batch_tokens" not in flags:
         return flags["batch_size"]
-    tokens = flags["batch_tokens"]
-    block_size = flags["block_size"]
     if "batch_size" in flags:
         raise UserError("--batch-size and --batch-tokens both set the batch. Give one of them.")
     if tokens < block_size:
@@ -151,6 +159,8 @@ def _check_text(name: str, value: Any) -> None:
 
 
 def _check_number(name: str, value: float) -> None:
+    if value > _MOST.get(name, math.inf):
+        raise UserError(f"{flag_name(name)} is {value:,}, but must be at most {_MOST[name]:,}.")
     if name in ("decay_share", "min_lr_share"):
         fits = 0 <= value <= 1
         rule = "between 0 and 1"

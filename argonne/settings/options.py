@@ -167,6 +167,8 @@ class IntervalOptions:
     """Also save at least this often. Default: 15."""
     keep_checkpoints: Given[int] = None
     """How many of the newest to keep, beside the best; 0 keeps all. Default: 3."""
+    keep_every: Given[int] = None
+    """Save a checkpoint that is never pruned."""
     shard_above: Given[int] = None
     """A checkpoint of more bytes than this stays a folder of shards. Default: 8G."""
     rollback_spikes: Given[bool] = None

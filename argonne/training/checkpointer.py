@@ -12,7 +12,7 @@ from argonne.console import log, warn
 from argonne.interop.exportable import NoEquivalent
 from argonne.interop.hf_export import write_folder
 from argonne.interop.peft import write_adapter
-from argonne.ownership import hold
+from argonne.ownership import hold, keep
 from argonne.parallel.control import ControlGroup
 from argonne.training.heartbeat import SupervisorPipe
 from argonne.training.job import Job, TrainState, checkpoint_size
@@ -42,10 +42,13 @@ class Checkpointer:
 
     def is_due(self, step: int) -> bool:
         recipe = self._job.recipe
-        every = self._job.intervals.checkpoint_every
+        intervals = self._job.intervals
+        if step == recipe.steps or intervals.is_milestone(step):
+            return True
+        every = intervals.checkpoint_every
         # A longer wsd run can go on from the start of the decay with no jump in the lr.
         starts_decay = recipe.lr_schedule == "wsd" and step == recipe.decay_start
-        return step == recipe.steps or (every > 0 and (step % every == 0 or starts_decay))
+        return every > 0 and (step % every == 0 or starts_decay)
 
     def is_overdue(self, step_seconds: float) -> bool:
         """Whether `--checkpoint-minutes` would pass during the next step, by this rank's clock."""
@@ -74,7 +77,7 @@ class Checkpointer:
                 self._seconds_file.write_text(f"{self.saver.seconds}\n")
             if job.pushes_checkpoints:
                 hold(path)
-            self._pipe.send("saved", path=str(path), step=header.step)
+            self._pipe.send("saved", path=str(path), step=header.step, healthy=healthy)
             if healthy:
                 prune_checkpoints(job)
 
@@ -82,6 +85,9 @@ class Checkpointer:
         self.wait()
         self.saved_step = progress.step
         self._saved_at = time.monotonic()
+        if self._control.rank == 0 and job.intervals.is_milestone(progress.step):  # first, in case of a kill
+            with suppress(OSError):  # the save reports it
+                keep(job.folder, progress.step)
         self.saver.save(header, weights, optimizer, on_written)
 
     def flush(self, module: TrainModule) -> None:
@@ -125,7 +131,7 @@ class Checkpointer:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
         else:
             try:
-                write_folder(model_of(checkpoint, check=False), out / "final", facts=card_facts(checkpoint))
+                write_folder(model_of(checkpoint, check=False), out / "final", facts=card_facts(checkpoint), run=out)
             except NoEquivalent as error:
                 warn(f"final/ is not written: {error}")
         prune_checkpoints(job)

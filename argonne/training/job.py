@@ -33,6 +33,10 @@ class Intervals:
     keep_checkpoints: int
     shard_above: int
     rollback_spikes: bool
+    keep_every: int = 0
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every > 0 and step % self.keep_every == 0
 
 
 @dataclass

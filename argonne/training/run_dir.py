@@ -20,7 +20,7 @@ from argonne.checkpoint.logs import LogEntry, as_json, read_log
 from argonne.console import log, warn
 from argonne.errors import RunFailed, UserError
 from argonne.files import is_disk_full, unused_name, write_json, write_text
-from argonne.ownership import is_run, others_files, release_all, remove_temporaries, sealed, settings_file
+from argonne.ownership import is_run, keep, others_files, release_all, remove_temporaries, sealed, settings_file
 from argonne.planner.plan import Plan
 from argonne.records import from_dict
 from argonne.training.job import Job
@@ -74,6 +74,16 @@ def _lock(descriptor: int, out: Path) -> None:
         warn(f"{out} is on a file system without locks, so nothing keeps a second run out of it.")
 
 
+def is_in_use(out: Path) -> bool:
+    """Whether another command holds the folder's lock."""
+    try:
+        with (out / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
 def require_in_place(out: Path, identity: os.stat_result) -> None:
     """End the run if `out` is no longer the folder that had this `identity`. It may be another run's by now."""
     if not os.path.exists(out) or not os.path.samestat(os.stat(out), identity):
@@ -117,6 +127,7 @@ def prune_checkpoints(job: Job) -> None:
     if job.recipe.lr_schedule == "wsd":
         shorter = re.findall(r"\.of-(\d+)-steps", " ".join(os.listdir(out)))
         spared |= {replace(job.recipe, steps=int(steps)).decay_start for steps in (job.recipe.steps, *shorter)}
+    spared.update(filter(job.intervals.is_milestone, saved))  # a copy of the folder may lack their hidden marks
     prune(out, job.intervals.keep_checkpoints, spared)
 
 
@@ -124,6 +135,9 @@ def keep_shorter_run(out: Path, steps: int, resumed_at: int) -> None:
     """Rename what extending a run of `steps` would write over. The newest checkpoint goes last, in case of a kill."""
     label = f"of-{steps}-steps"
     later = [path for step, path in list_checkpoints(out).items() if step > resumed_at]
+    if resumed_at == steps and not (out / "final").exists():  # as after edit_model, so this is the model's only copy
+        keep(out, steps)
+        log(f"The shorter run's end is kept, as the checkpoint of step {steps}.")
     for path in (out / "metrics.jsonl", out / "samples.jsonl"):
         if later and path.exists():
             shutil.copyfile(path, unused_name(Path(f"{path}.{label}")))

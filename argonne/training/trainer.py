@@ -10,7 +10,7 @@ from argonne.parallel.mesh import Mesh
 from argonne.training.checkpointer import Checkpointer
 from argonne.training.evaluator import Evaluator
 from argonne.training.feed import Feed, StepBatch
-from argonne.training.heartbeat import SupervisorPipe
+from argonne.training.heartbeat import OUT_OF_TIME, SupervisorPipe
 from argonne.training.job import Job
 from argonne.training.metrics import MetricsLogger, StepResult
 from argonne.training.profiling import step_profiler
@@ -31,7 +31,7 @@ class SyncedFlags(NamedTuple):
         if self.signalled:
             raise Stopped("a signal asked for it")
         if self.out_of_time:
-            raise Stopped("the time limit is near")
+            raise Stopped(OUT_OF_TIME)
 
 
 class Stopped(Exception):

@@ -82,6 +82,13 @@ def test_we_give_transformers_logits(variant, tied, shard_size, tmp_path):
     assert_logits(logits_of(model), theirs(IDS).logits)
 
 
+def test_experts_in_the_stacks_that_transformers_5_holds_them_in(tmp_path):
+    theirs = their_model("qwen3_moe")
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert_logits(logits_of(import_model(tmp_path)), theirs(IDS).logits)
+
+
 def test_the_layout_of_transformers_4(tmp_path):
     """Rotary settings under their older names, a pickle, a tied head saved twice, and rotary tables."""
     theirs = their_model("llama-3", tied=True)

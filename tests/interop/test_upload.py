@@ -173,6 +173,20 @@ def test_a_slow_hub_neither_blocks_nor_builds_a_backlog_and_holds_only_what_it_s
     assert not any(map(is_held, paths))
 
 
+def test_a_checkpoint_from_a_spike_takes_no_healthy_one_s_place_in_the_queue_or_on_the_hub(hub, tmp_path):
+    arrived, go = hub.hold("branch")
+    uploader = CheckpointUploader("ada/tiny", "saves")
+    for step, healthy in {10: True, 20: True, 30: False, 40: False}.items():
+        uploader.submit(checkpoint(tmp_path, step), "A checkpoint", healthy)
+        assert arrived.wait(PATIENCE)
+    go.set()
+    uploader.close()
+    assert sorted(stored(hub, "saves").values()) == sorted(hub.blobs.values()) == [b"weights at 20", b"weights at 40"]
+    uploader.submit(checkpoint(tmp_path, 50), "A checkpoint")
+    uploader.close()
+    assert list(hub.blobs.values()) == [b"weights at 50"]
+
+
 def test_only_this_run_s_checkpoints_that_nothing_refers_to_are_deleted(hub, tmp_path, capsys):
     def push(folder, step):
         uploader = CheckpointUploader("ada/tiny", "runs/a")  # a new one each time, as in a chain of jobs

@@ -95,6 +95,14 @@ def test_wandb_gets_everything_and_goes_on_in_the_same_run(wandb, tmp_path, capf
     assert capfd.readouterr() == ("", f"W&B: offline, in {tmp_path / 'wandb'}\n" * 2)
 
 
+@pytest.mark.slow
+def test_wandb_does_not_record_the_command_line(wandb, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["argonne", "train", "--on-exit", "notify SECRET-KEY"])
+    train("wandb", tmp_path, 0, [5.0]).close()
+    assert read_wandb(tmp_path)[0][2]["train/loss"] == [(1, 5.0)]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"SECRET-KEY" in path.read_bytes()]
+
+
 def test_wandb_without_a_key_logs_offline_and_never_prompts(wandb, monkeypatch, tmp_path, capfd):
     with serve(monkeypatch, tmp_path) as server:  # which fails the test if anything at all is asked of it
         monkeypatch.setenv("WANDB_BASE_URL", server.url)

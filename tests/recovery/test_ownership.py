@@ -277,11 +277,44 @@ def said_by(capsys, main):
         ({"n_head": 0, "n_embd": None}, "--n-head is 0, but must be above 0."),
         ({"sample_prompt": "caf\udce9"}, r"--sample-prompt is 'caf\udce9', but must be valid UTF-8."),
         ({"out": "caf\udce9"}, r"--out is 'caf\udce9', but must be valid UTF-8."),
+        ({"vocab_size": 2 * 10**9}, "--vocab-size is 2,000,000,000, but must be at most 1,000,000."),
+        ({"batch_size": 10**8}, "--batch-size is 100,000,000, but must be at most 1,000,000."),
+        ({"block_size": 10**9}, "--block-size is 1,000,000,000, but must be at most 10,000,000."),
     ],
-    ids=["heads", "prompt", "out"],
+    ids=["heads", "prompt", "out", "vocabulary", "batch", "context"],
 )
 def test_a_bad_value_is_one_line(capsys, flags, line):
     assert said_by(capsys, lambda: pretrain(**flags)) == (2, f"error: {line}\n")
+
+
+@pytest.mark.parametrize("flags", [{"batch_tokens": 10**8}, {"batch_size": 10**6, "block_size": 2048}], ids=str)
+def test_an_absurd_step_is_refused_by_its_limit(flags):
+    with pytest.raises(UserError, match="at most 1,000,000,000, in at most 1,000,000 sequences"):
+        pretrain(**{"batch_size": None} | flags)
+
+
+@pytest.mark.parametrize("words", [["m", "--dtype", "\x1b[2J\u202e"], ["m", "--x\x1b[2J\u202e"]], ids=["value", "flag"])
+def test_a_refused_argument_stays_text(capsys, words):
+    code, said = said_by(capsys, lambda: export.main(words))
+    assert code == 2 and r"\x1b[2J\u202e" in said and "\x1b" not in said and "\u202e" not in said
+    assert cli.parse(export.Options, [words[-1].lstrip("-x")], "export").model == "\x1b[2J\u202e"
+
+
+def test_a_command_that_is_locked_out_does_not_run_its_exit_hook():
+    with locked(Path("run")), pytest.raises(UserError, match="another run is using"):
+        pretrain(on_exit="touch ran")
+    assert not Path("ran").exists()
+    with pytest.raises(UserError, match="no file matches"):
+        pretrain(on_exit="touch ran", data="missing.txt")
+    assert Path("ran").exists()
+
+
+def test_the_second_start_with_no_time_for_a_step_fails():
+    assert pretrain(time_limit="0.01s").exit_code == 75
+    with pytest.raises(UserError, match="second start at step 0 whose time limit was too short"):
+        pretrain(time_limit="0.01s")
+    assert pretrain(time_limit="1h").exit_code == 0
+    assert pretrain(time_limit="0.01s", steps=6).exit_code == 75
 
 
 @pytest.mark.slow

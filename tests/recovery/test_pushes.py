@@ -1,15 +1,21 @@
 """A run's uploads through outages and slow links, with the real client and a Hub on loopback."""
 
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.load import read_checkpoint
+from argonne.checkpoint.logs import read_log
 from argonne.errors import UserError
 from argonne.interop.upload import CheckpointUploader
+from argonne.job.stored import StoredRun
+from argonne.training.divergence import SpikeDetector
 from tests.interop.hub_server import serve
-from tests.recovery.commands import interrupted, pretrain
+from tests.launch.tracked import keep_wandb_offline, read_wandb
+from tests.recovery.commands import interrupted, pretrain, tune
 
 PUSH = {"push_to_hub": "ada/tiny", "push_checkpoints": "saves"}
 ADDS_A_PARAMETER = """
@@ -88,3 +94,41 @@ def test_an_edited_model_pushes_its_checkpoints_alone_and_retries_only_that(hub,
     said = capsys.readouterr().err
     assert said.count("starting 1 worker") == 1 and said.count("no final/ to push") == 3
     assert pretrain(plugin="plugin.py", steps=5).step == 5 and not list(Path("run").glob("final*"))
+
+
+@pytest.mark.slow
+def test_the_hub_keeps_its_last_good_checkpoint_through_a_spike(hub, monkeypatch):
+    monkeypatch.setattr(SpikeDetector, "bad_steps", property(lambda health: health.seen > 2))
+    pretrain(**PUSH)
+    for name in ("checkpoint_step_2.pth", "checkpoint_step_4.pth"):
+        assert pushed(hub, "saves", name) == Path("run", name).read_bytes() in hub.blobs.values()
+
+
+def uploads_and_settings(hub, out):
+    """The bytes of all that leaves the machine, or that a user would pass on with a model."""
+    local = [path for path in Path(out).glob("wandb/**/*") if path.is_file()]
+    pushes = [data for commit in hub.repos["ada/tiny"].commits for data in commit.files.values()]
+    return b"".join([*pushes, *map(Path.read_bytes, local), Path(out, "config.yaml").read_bytes()])
+
+
+@pytest.mark.slow
+def test_no_text_of_a_fine_tune_s_data_is_stored_or_uploaded(hub, monkeypatch, tmp_path_factory):
+    keep_wandb_offline(monkeypatch, tmp_path_factory.mktemp("wandb"))
+    import wandb
+
+    rows = ({"prompt": f"XQZ{number}", "completion": "no"} for number in range(4))
+    Path("private.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    pretrain(block_size=64)
+    tune(**PUSH, data="private.jsonl", track="wandb", sample_every=2)
+    wandb.teardown()
+    assert read_log(Path("tuned"), "samples")[0]["prompt"].startswith("XQZ")
+    assert read_wandb(Path("tuned"))[0][2]["samples"] and pushed(hub, "saves", "checkpoint_step_4.pth")
+    assert b"XQZ" not in uploads_and_settings(hub, "tuned")
+
+
+def test_a_released_fine_tune_goes_on_without_the_question_that_it_stored():
+    run = Path(__file__).parents[1] / "fixtures/released-0.1.0/lora/run"
+    checkpoint = read_checkpoint(min(run.glob("checkpoint_step_*")))
+    assert checkpoint.header.settings["sample_prompt"] == "Who?"
+    stored = StoredRun(checkpoint, finetune=True, branching=False)
+    assert "Who?" not in repr([stored.settings, stored.state])

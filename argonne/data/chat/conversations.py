@@ -32,7 +32,6 @@ class Conversations(BatchSource):
     sources: tuple[ChatDataset, ...]
     val_sources: tuple[ChatDataset, ...]
     block_size: int
-    sample_prompt: str  # a question that is not trained on
     date: str | None = None  # for strftime_now, saved so that a resume renders the same text
     kind: Literal["conversations"] = "conversations"
 
@@ -40,6 +39,11 @@ class Conversations(BatchSource):
     def fingerprint(self) -> str:
         training = [(source.identity, source.training.first) for source in self.sources]
         return digest_of([training, self.shares, [source.identity for source in self.val_sources]])
+
+    @property
+    def sample_prompt(self) -> str:
+        """A question that is not trained on. It is no field, since checkpoints hold those and get shared."""
+        return (self.val_sources or self.sources)[0].store.manifest.prompt
 
     @property
     def train_labels(self) -> int:
@@ -160,9 +164,8 @@ def prepare_conversations(
     caps, kept = val_caps(weights, 0 if val_stores else eval_tokens, known), known.val_caps if known else ()
     sources = tuple(store.train_dataset(name, cap) for (name, store), cap in zip(stores.items(), caps, strict=True))
     val_sources = tuple(store.val_dataset(name, eval_tokens // len(val_stores)) for name, store in val_stores.items())
-    prompt = next(iter((val_stores or stores).values())).manifest.prompt
     return Conversations(
-        sources, tuple(weights), val_sources, block_size, prompt, settings.date, version=version, val_caps=kept
+        sources, tuple(weights), val_sources, block_size, settings.date, version=version, val_caps=kept
     ), tokenizer
 
 
