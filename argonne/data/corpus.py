@@ -14,6 +14,7 @@ from argonne.data.migrations import without_leaks
 from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks, with_column
+from argonne.data.readers.token_files import refuse_token_files
 from argonne.data.scored_text import tokens_within
 from argonne.data.store.cache import digest_of
 from argonne.data.store.dataset import MemmapDataset, dataset_of
@@ -160,7 +161,7 @@ def prepare_corpus(
     options = with_validation_splits(options, known, before.version)
     inputs = _find_text(options, before.sources, before.version)
     val_inputs = _find_text(options, before.val_sources, before.version, validation=True)
-    tokenizer = tokenizer or _choose_tokenizer(inputs, options)
+    tokenizer = tokenizer or _choose_tokenizer(inputs, val_inputs, options)
     tokenizer = _checked_tokenizer(inputs + val_inputs, tokenizer)
 
     if not options.streaming:
@@ -279,7 +280,7 @@ def _find_text(
     return inputs
 
 
-def _choose_tokenizer(inputs: list[TextInput], options: DataOptions) -> Tokenizer:
+def _choose_tokenizer(inputs: list[TextInput], val_inputs: list[TextInput], options: DataOptions) -> Tokenizer:
     """Use --tokenizer, else the first token store's, else train a new one."""
     if options.tokenizer:
         tokenizer = load_tokenizer(options.tokenizer)
@@ -291,6 +292,8 @@ def _choose_tokenizer(inputs: list[TextInput], options: DataOptions) -> Tokenize
         return tokenizer
     stores = [item.store for item in inputs if item.store]
     if not stores:
+        for item in inputs + val_inputs:
+            refuse_token_files(item.files, item.reading)
         return cached_tokenizer(inputs, options)
     tokenizer = stores[0].tokenizer()
     if options.vocab_size not in (None, tokenizer.vocab_size):

@@ -14,7 +14,8 @@ DATA_VERSION = 3  # of how data is read. A run keeps the one that it began with
 DEFAULT_EVAL_TOKENS = 10_000_000
 BYTES_PER_TOKEN = 4  # --eval-tokens is measured in text, so that every tokenizer validates on the same
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens", "uint16", "uint32"]
+TOKEN_FORMATS = ("tokens", "uint16", "uint32")  # the last two are for a file that doesn't state the width of its ids
 
 _MINIMUMS = {"vocab_size": 261, "eval_tokens": 1, "skip_documents": 0, "max_documents": 1}
 

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from argonne.console import format_bytes, log, plural
-from argonne.data.options import Format
+from argonne.data.options import TOKEN_FORMATS, Format
 from argonne.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -66,8 +66,10 @@ def suffix_of(file: File) -> str:
 
 
 def format_of(file: File, given: Format | None = None) -> Format:
-    """--format if it is `given`, else what the suffix says."""
-    return given or _FORMATS.get(suffix_of(file), "text")
+    """--format if it is `given`, else what the suffix says. Token files count as text: `is_token_file` tells them."""
+    if given and given not in TOKEN_FORMATS:
+        return given
+    return _FORMATS.get(suffix_of(file), "text")
 
 
 @contextmanager

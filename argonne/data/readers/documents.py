@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 from unicodedata import category
 
@@ -15,6 +16,7 @@ from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of
 from argonne.data.readers.csv import read_csv
 from argonne.data.readers.json import read_json
 from argonne.data.readers.text import TextFile, open_text
+from argonne.data.readers.token_files import is_token_file, read_token_file
 from argonne.data.readers.warc import read_wet
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -217,9 +219,24 @@ def _read_text(source: TextFile, start: FileOffset, tokenizer: Tokenizer | None)
                 start = FileOffset(start.file, document=start.document + 1)
 
 
+def _read_tokens(
+    file: Path, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer, skips: SkipCounter
+) -> Iterator[Chunk]:
+    document = start.document
+    for ids, offset, last in read_token_file(file, reading, tokenizer, start.offset):
+        if not offset and ids[-1] != tokenizer.end_id:
+            skips.note(f"the first {len(ids):,} ids of {file} have no end token, so they count as one document")
+        yield Chunk(ids, FileOffset(start.file, offset, document=document), last, verbatim=True)
+        document += last
+
+
 def _read_file(
     file: File, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer | None, skips: SkipCounter
 ) -> Iterator[Chunk]:
+    if is_token_file(file, reading):
+        assert tokenizer  # none is trained on a token file
+        yield from _read_tokens(Path(file), start, reading, tokenizer, skips)
+        return
     if format_of(file, reading.format) == "text":
         with open_text(file, skips, reading) as source:
             if not source.is_warc:
@@ -227,10 +244,11 @@ def _read_file(
                 return
     column = _column_of(file, reading, skips) or reading.text_column or "text"
     columns = columns_of(column)
+    packed = False
     if re.search("ids|token", column.lower()):
         columns += MASK_COLUMNS
-    quiet = SkipCounter(skips.skip_bad_rows, quiet=True)
-    packed = is_packed(read_records(file, quiet, reading, columns), column, reading, tokenizer)
+        first_records = read_records(file, SkipCounter(skip_bad_rows=True, quiet=True), reading, columns)
+        packed = is_packed(first_records, column, reading, tokenizer)
 
     document = start.document
     for record in read_records(file, skips, reading, columns, start.offset, start.number):

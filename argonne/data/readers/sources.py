@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from argonne.console import log, warn
@@ -13,6 +14,7 @@ from argonne.data.readers.base import SPLITS, File, SkipCounter, as_file, format
 from argonne.data.readers.json import is_settings
 from argonne.data.readers.migrations import released_splits
 from argonne.data.readers.text import is_text
+from argonne.data.readers.token_files import SUFFIXES, is_side_file, is_token_file
 from argonne.errors import MissingData, UserError
 from argonne.files import read_json
 from argonne.hub import download_dataset, is_dataset, list_dataset
@@ -46,7 +48,7 @@ def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "
     files = [file for file in found.values() if not _describes_a_dataset(file)]
     if not files:
         raise UserError("the given files are only a dataset's metadata, such as state.json. Give its folder.")
-    tests = [file for file in files if format_of(file) != "text" and _split_in(file.name) in ("validation", "test")]
+    tests = [file for file in files if _is_table(file) and _split_in(file.name) in ("validation", "test")]
     if split == "train" and 0 < len(tests) < len(files):
         warn(f"{tests[0]} is named like data that is not for training, and is read with the rest.")
     return files
@@ -80,7 +82,7 @@ def _expand(item: str, reading: ReadOptions, split: str) -> list[Path]:
     files = [file for group in splits.values() for file in group]
     if not files:
         raise MissingData(
-            f"{item} holds no data: no Arrow, Parquet, JSON, CSV, TSV or text files. "
+            f"{item} holds no data: no Arrow, Parquet, JSON, CSV, TSV, text or token files. "
             "Unpack any archives, and export PDF and EPUB as text."
         )
     for file in files:
@@ -107,14 +109,26 @@ def _splits(item: str, reading: ReadOptions, notes: SkipCounter) -> dict[str, li
     if reading.version < 3:
         return released_splits(found, reading.version)
     files = []
-    for match, inside in found.items():
-        kept = _data_files(match, inside, reading.format) if match.is_dir() else inside
+    for match, everything in found.items():
+        kept = inside = list(filterfalse(is_side_file, everything))
+        if match.is_dir():
+            kept = _token_files(inside, reading) or _data_files(match, inside, reading.format)
         files += kept
         if left_out := sorted(str(file.relative_to(match)) for file in {*inside} - {*kept}):
             examples = ", ".join(left_out[:3]) + ", ..." * (len(left_out) > 3)
             counts = f"{len(left_out)} of {len(inside)} files"
             notes.note(f"{match}: leaving out {counts}, which don't look like its data ({examples})")
     return _by_split(root, files)
+
+
+def _token_files(files: list[Path], reading: ReadOptions) -> list[Path]:
+    """A folder's token files, unless they are incidental. Those of a known tool may lie beside their larger text."""
+    tokens = [file for file in files if is_token_file(file, reading)]
+    if not tokens or reading.format:
+        return tokens
+    others = _size(filterfalse(is_settings, {*files} - {*tokens}))
+    is_known = any(_split_in(file.name) or file.suffix == ".ds" or file.with_suffix(".idx").exists() for file in tokens)
+    return tokens if _size(tokens) > others * (0.1 if is_known else 10) else []
 
 
 def _data_files(folder: Path, files: list[Path], given: Format | None) -> list[Path]:
@@ -149,10 +163,10 @@ def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     names = {file: file.relative_to(root).parts[::-1] for file in data}
     splits = {file: next(filter(None, map(_split_in, names[file])), None) for file in data}
     if None in splits.values() or "train" not in splits.values():  # then `dev_blogs/` and a title are only names
-        is_dataset = all(format_of(file) != "text" or suffix_of(file) in _CORPUS for file in data)
+        is_dataset = all(_is_table(file) or suffix_of(file) in _CORPUS for file in data)
         for file in data:
             plain = next(filter(None, map(_split_named, names[file])), None)
-            if format_of(file) != "text":
+            if _is_table(file):
                 splits[file] = _split_in(file.name) or plain
             else:
                 splits[file] = plain if is_dataset else None
@@ -160,6 +174,11 @@ def _by_split(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     for file in files:
         groups.setdefault(splits.get(file) or "train", []).append(file)
     return groups
+
+
+def _is_table(file: Path) -> bool:
+    """A token file counts as one, since its name is no title."""
+    return format_of(file) != "text" or file.suffix in SUFFIXES
 
 
 def _split_in(name: str) -> str | None:

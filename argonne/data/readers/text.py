@@ -123,6 +123,10 @@ class TextFile:
     def _detect(self, sample: bytes) -> str:
         if (encoding := detect_encoding(sample)) is None:
             raise UserError(f"{self.file} is not text. Unpack or export it, or name its --format.")
+        if encoding.startswith(("utf-16", "utf-32")) and self.reading.version >= 3:
+            text = "".join(sample.decode(encoding, "ignore").split())
+            if sum(not char.isprintable() for char in text) > 1 + len(text) // 100:
+                raise UserError(f"{self.file} is not text. If it holds token ids, pass --format tokens.")
         if encoding.startswith("utf"):
             return encoding
         if sample.decode(encoding, "replace") != sample.decode("cp1252", "replace"):

@@ -14,6 +14,7 @@ from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
 from argonne.data.readers.documents import OVERLAP_CHARS, Chunk, read_chunks
 from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
+from argonne.data.readers.token_files import is_token_file, layout_of
 from argonne.data.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -110,9 +111,9 @@ def estimate_size(files: Sequence[File], reading: ReadOptions, tokenizer: Tokeni
         chunks = read_chunks([file], reading.whole, tokenizer)
         head, following = next(in_batches(chunks, _HEAD_CHARS), ([], None))
         seen = sum(chunk.size for chunk in head)
-        scale = max(1.0, _scale(file, sizes[file], seen, following, reading)) if following else 1.0
+        scale = max(1.0, _scale(file, sizes[file], seen, following, reading, tokenizer)) if following else 1.0
         chars += scale * seen
-        if format_of(file, reading.format) != "text":
+        if format_of(file, reading.format) != "text" or is_token_file(file, reading):
             rows += scale * sum(chunk.last for chunk in head)
         trial_chunks = len(head) * _TRIAL_CHARS // max(1, seen) // len(measured)
         trial += evenly_spaced(head, max(1, trial_chunks))
@@ -132,7 +133,9 @@ def evenly_spaced(items: Sequence[T], count: int) -> Sequence[T]:
     return items if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
 
 
-def _scale(file: File, size: int, seen: int, following: Chunk, reading: ReadOptions) -> float:
+def _scale(
+    file: File, size: int, seen: int, following: Chunk, reading: ReadOptions, tokenizer: Tokenizer | None
+) -> float:
     """The ratio of a file's text to the `seen` characters that come before `following`."""
     file_format = format_of(file, reading.format)
     offset = following.start.offset
@@ -140,6 +143,8 @@ def _scale(file: File, size: int, seen: int, following: Chunk, reading: ReadOpti
         from argonne.data.readers.arrow import count_rows
 
         return count_rows(file, file_format) / max(1, offset)
+    if tokenizer and is_token_file(file, reading):
+        return layout_of(Path(file), reading, tokenizer).tokens / seen
     with open_text(file, SkipCounter(quiet=True), reading) as source:
         length = size * source.expansion()
         if file_format == "text" or offset < seen // 2 or (file_format in ("json", "jsonl") and not has_lines(source)):
