@@ -79,6 +79,8 @@ def _way_to_the_old_text(data: Data) -> str:
         for source in sources:
             if not isinstance(source, MemmapDataset) or not is_token_store(source.folder):
                 return "give it the files as they were"
+            if any(shard.is_foreign for shard in source.store.manifest.shards):
+                return "give it the files as they were"
             words.append(source.folder)
     return f"give it the files as they were, or their tokenized copy: {shlex.join(words)}"
 

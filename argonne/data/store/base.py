@@ -118,24 +118,24 @@ class StoreWriter:
 
     def __init__(self, folder: Path, arrays: Arrays) -> None:
         self._folder = folder
-        self._arrays = arrays
+        self.arrays = arrays
         for name, (dtype, length) in arrays.items():
             with (folder / name).open("ab") as file:
                 file.truncate(length * dtype.itemsize)
 
     def append(self, name: str, values: Any) -> None:
-        dtype, _ = self._arrays[name]
+        dtype, _ = self.arrays[name]
         with (self._folder / name).open("ab") as file:
             file.write(np.asarray(values, dtype).tobytes())
 
     def combined_sha256(self) -> str:
         """One hash of all the arrays."""
-        digests = "".join(sha256_of(read_blocks(self._folder / name)) for name in self._arrays)
+        digests = "".join(sha256_of(read_blocks(self._folder / name)) for name in self.arrays)
         return hashlib.sha256(bytes.fromhex(digests)).hexdigest()
 
     def save_progress(self, progress: Any) -> None:
         """Sync the arrays, and then record how far they go."""
-        for name in self._arrays:
+        for name in self.arrays:
             sync(self._folder / name)
         write_versioned(self._folder / PROGRESS, progress)
 

@@ -112,6 +112,10 @@ class TokenFile:
     checksums: str = "tokens.bin.crc"
 
     @property
+    def is_foreign(self) -> bool:
+        return os.path.isabs(self.path)
+
+    @property
     def size(self) -> int:
         return self.offset + self.tokens * np.dtype(self.dtype).itemsize
 
@@ -148,8 +152,10 @@ class ShardedArray:
             if len(array) < shard.tokens:
                 raise damaged(self._folder / shard.path, "it has shrunk")
             return array[first : first + count]
-        except UserError:
+        except UserError as error:
             mark_damaged(self._folder)
+            if shard.is_foreign:
+                raise UserError(f"{shard.path} is read in place, and has changed. Put it back as it was.") from error
             raise
 
     def _open(self, shard: TokenFile) -> CheckedArray:

@@ -4,8 +4,10 @@ They follow from the input alone, and a part depends on few files, so a new file
 """
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from argonne.data.readers.base import SkipCounter, format_of
 from argonne.data.readers.documents import Chunk, FileOffset, read_chunks
 from argonne.data.readers.json import has_lines
 from argonne.data.readers.text import open_text
+from argonne.data.readers.token_files import is_token_file
 from argonne.data.store.cache import Stamps, cached_file, digest_of, require_unchanged
 from argonne.data.tokenizer import Tokenizer
 
@@ -46,11 +49,17 @@ class Part:
     def size(self) -> float:
         return self.share * sum(size for size, _, _ in self.stamps.values())
 
+    @cached_property
+    def in_place(self) -> list[Path]:
+        """Other tools' token files, whose ids stay where they are. Only a choice of their documents is copied."""
+        return [file for file in self.files if not self.reading.is_shard and is_token_file(file, self.reading)]
+
     @property
     def key(self) -> list:
         """Its shard's key in the cache, which for whole files is that of a store of them."""
         stretch = [self.start, self.stop] if self.share < 1 else []
-        return [digest_of(self.hashes), self.reading.key, self.tokenizer, *stretch]
+        paths = map(os.path.abspath, self.in_place)
+        return [digest_of(self.hashes), self.reading.key, self.tokenizer, *stretch, *paths]
 
     def read(self, tokenizer: Tokenizer, start: FileOffset, skips: SkipCounter) -> Iterator[Chunk]:
         """Yield its chunks from `start` on. Rows that are skipped at a cut are counted by the part before it."""
@@ -74,15 +83,17 @@ def divide(whole: Part, tokenizer: Tokenizer, cache: Path) -> list[Part]:
     parts = []
     for first, last in pairwise([*_group_starts(whole), len(stamps)]):
         part = replace(whole, stamps=dict(stamps[first:last]), hashes=whole.hashes[first:last])
-        parts += _cut(part, tokenizer, cache) if last - first == 1 and part.size > SHARD_BYTES else [part]
+        is_cut = last - first == 1 and part.size > SHARD_BYTES and not part.in_place
+        parts += _cut(part, tokenizer, cache) if is_cut else [part]
     return parts
 
 
 def _group_starts(whole: Part) -> Iterator[int]:
     """A small file ends its group if its own hash says so, which keeps the later groups whatever comes before them."""
     has_ended = True
-    for index, ((size, _, _), (_, digest)) in enumerate(zip(whole.stamps.values(), whole.hashes, strict=True)):
-        is_alone = index < UNGROUPED_FILES or size >= GROUP_BYTES
+    in_place = set(whole.in_place)
+    for index, ((file, (size, _, _)), (_, digest)) in enumerate(zip(whole.stamps.items(), whole.hashes, strict=True)):
+        is_alone = index < UNGROUPED_FILES or size >= GROUP_BYTES or file in in_place
         if has_ended or is_alone:
             yield index
         has_ended = is_alone or int(digest, 16) % GROUP_BYTES < size + _FILE_BYTES

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,8 +45,11 @@ def tokenize_text(source: Input, tokenizer: Tokenizer, cache: Path, executor: Ex
             for place in places:
                 mark_damaged(place)
         missing = {place: part for place, part in zip(places, parts, strict=True) if not _is_written(place)}
+        texts = {place: part for place, part in missing.items() if not part.in_place}
+        if len(texts) < len(missing):
+            log(f"indexing the token files of {source.name} into {folder}. Their ids are read in place.")
         if missing:
-            with _reported(source, tokenizer, folder, missing, parts):
+            with _reported(source, tokenizer, folder, texts, parts) if texts else nullcontext():
                 largest_first = sorted(missing.values(), key=lambda part: -part.size)
                 (executor or Executor()).run(_Writer(largest_first, tokenizer, cache), len(missing), logs)
         names = [part.files for part in parts]

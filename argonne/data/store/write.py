@@ -1,5 +1,6 @@
 """Tokenizing a part of the input into a shard, on every core, in constant memory, and resuming if interrupted."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from argonne.console import format_count, log
+from argonne.console import format_count, log, throttled
 from argonne.data.loader import map_ahead
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.documents import Chunk, FileOffset
+from argonne.data.readers.token_files import layout_of
 from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned
 from argonne.data.store.cache import digest_of, require_unchanged
-from argonne.data.store.checksums import ShardedArray, in_pieces, sha256_of
+from argonne.data.store.checksums import ShardedArray, TokenFile, in_pieces, sha256_of, write_checksums
 from argonne.data.store.parts import Part
 from argonne.data.store.tokenize import Encoded, encode, id_type, in_batches
 from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, IDS, VAL_SPANS, Counts, TokenManifest
@@ -29,6 +31,7 @@ from argonne.files import remove, write_json
 SAVE_EVERY_S = 10.0
 
 _ENCODERS = 2  # so that the tokenizer works on one batch while the previous one is converted to an array
+_log_progress = throttled()
 
 
 @dataclass
@@ -52,6 +55,9 @@ class _Batch:
 def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path) -> TokenManifest:
     """Tokenize a part into `folder`. `notes` has what was logged about earlier parts."""
     manifest = TokenManifest(id_type(tokenizer), "", tokenizer.fingerprint, part.reading.selection, Counts())
+    for file in part.in_place:
+        layout = layout_of(file, part.reading, tokenizer)
+        manifest.shards.append(TokenFile(os.path.abspath(file), layout.dtype, layout.tokens, layout.offset))
     progress = _load_progress(folder, manifest) or _first_progress(part)
     writer = StoreWriter(folder, arrays_of(manifest, progress.counts))
     skips = SkipCounter(part.reading.skip_bad_rows, by_reason=Counter(progress.counts.skipped), notes=notes)
@@ -65,12 +71,16 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
         for batch, encoded in _encode_ahead(part, tokenizer, progress, skips):
             starts = _file_starts(progress, batch, encoded)
             progress = replace(_advance(writer, progress, batch, encoded), file_starts=starts)
+            for shard in manifest.shards:
+                _log_progress(f"indexing {shard.path}: {progress.counts.tokens / shard.tokens:.0%}")
             if time.monotonic() - saved >= SAVE_EVERY_S:
                 save()
                 saved = time.monotonic()
     except KeyboardInterrupt:
         save()
         raise
+    for shard in manifest.shards:
+        write_checksums(Path(shard.path), shard.offset, folder / shard.checksums)
     require_unchanged(part.stamps)
     progress.counts.skipped = dict(skips.by_reason)
     write_json(folder / FILES, {"names": list(map(str, part.files)), "starts": progress.file_starts})
@@ -139,7 +149,8 @@ def _advance(writer: StoreWriter, before: _Progress, batch: _Batch, encoded: Enc
         if chunk.last:
             documents.append((digest, counts.tokens + end))
             digest = 0
-    writer.append(IDS, ids)
+    if IDS in writer.arrays:
+        writer.append(IDS, ids)
     writer.append(VAL_SPANS, spans)
     writer.append(DOCUMENTS, documents)
     starts = [before.document_start, *(end for _, end in documents)]

@@ -1,6 +1,7 @@
 """Other tools' token files give their ids and nothing else, or one line that says why not."""
 
 import gzip
+import json
 import struct
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 from argonne.data.corpus import scoring_batches
 from argonne.data.options import DataOptions
 from argonne.data.readers import token_files
+from argonne.data.store import parts
+from argonne.data.tokenizer.files import save_tokenizer
 from argonne.errors import UserError
 from tests.data.samples import (
     held_out,
@@ -23,6 +26,7 @@ from tests.data.samples import (
     wide_tokenizer,
     write_jsonl,
 )
+from tests.runs import train
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -96,6 +100,7 @@ def test_a_token_file_gives_its_ids_as_a_file_a_glob_or_a_folder(tmp_path, monke
         corpus, tokenizer = prepare(item, using=wide_tokenizer())
         assert stored_ids(corpus) == IDS
     assert corpus.sources[0].store.manifest.counts.documents == 60
+    assert not list(tmp_path.glob("cache/**/tokens.bin"))
     assert targets_of(scoring_batches(DataOptions(data=(str(path),)), tokenizer, 64, 8)) == IDS
 
 
@@ -134,6 +139,52 @@ def test_token_files_mix_with_text_and_a_width_is_for_them_alone(tmp_path):
     assert stored_ids(prepare(*paths, using=tokenizer, format="tokens")[0]) == ids + ids_of(texts, tokenizer)
 
 
+def test_many_small_files_are_each_read_in_place_and_found_again_once_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "UNGROUPED_FILES", 1)
+    monkeypatch.setattr(parts, "SHARD_BYTES", 100)
+    for index in range(4):
+        bare(tmp_path / f"d/{index}.bin", IDS[750 * index :][:750])
+    corpus, tokenizer = prepare(tmp_path / "d", using=wide_tokenizer())
+    (tmp_path / "d").rename(tmp_path / "moved")
+    moved, _ = prepare(tmp_path / "moved", using=tokenizer, known=corpus)
+    assert (stored_ids(moved), moved.fingerprint) == (IDS, corpus.fingerprint)
+    assert not list(tmp_path.glob("cache/**/tokens.bin"))
+
+
+@pytest.mark.parametrize("other", [IDS[::-1], IDS[:100]])
+def test_a_file_that_changes_under_a_run_is_noticed(tmp_path, other):
+    corpus, tokenizer = prepare(llmc(tmp_path / "a.bin", IDS), using=wide_tokenizer())
+    llmc(tmp_path / "a.bin", other)
+    with pytest.raises(UserError, match=r"a\.bin is read in place, and has changed"):
+        take(corpus, tokenizer, 1)
+    again, _ = prepare(tmp_path / "a.bin", using=tokenizer)
+    assert stored_ids(again) == other and again.fingerprint != corpus.fingerprint
+
+
+@pytest.mark.slow
+def test_datatrove_s_own_files_train_to_the_losses_of_their_text(tmp_path):
+    from datatrove.data import Document
+    from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokenizer
+
+    texts = some_documents(400)
+    save_tokenizer(own_tokenizer(), tmp_path / "tokenizer")
+    settings = {"tokenizer_name_or_path": str(tmp_path / "tokenizer/tokenizer.json"), "eos_token": "<|end_of_text|>"}
+    documents = [Document(text, str(index)) for index, text in enumerate(texts)]
+    DocumentTokenizer(str(tmp_path / "ds"), shuffle_documents=False, **settings).run(documents)
+    MegatronDocumentTokenizer(str(tmp_path / "megatron"), **settings).run(documents)
+    write_jsonl(tmp_path / "text/a.jsonl", texts)
+
+    def losses(name):
+        flags = {"tokenizer": str(tmp_path / "tokenizer"), "vocab_size": 320, "n_layer": 1, "sample_every": 0}
+        out = train(tmp_path / name, tmp_path / f"{name}-run", **flags).out
+        rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+        return [row[key] for row in rows for key in ("loss", "val_loss") if key in row]
+
+    expected = losses("text")
+    assert len(expected) == 12 and None not in expected
+    assert losses("ds") == losses("megatron") == expected
+
+
 def test_documents_of_a_token_file_can_be_skipped(tmp_path):
     corpus, _ = prepare(bare(tmp_path / "a.bin", IDS), using=wide_tokenizer(), skip_documents=2, max_documents=30)
     assert stored_ids(corpus) == IDS[100:1600]
@@ -147,6 +198,7 @@ def test_rows_of_an_array_are_read_in_order_unless_they_are_padded(tmp_path):
         prepare(npy(tmp_path / "a.npy", rows), using=wide_tokenizer())
 
 
+@pytest.mark.slow
 def test_a_wide_vocabulary_needs_wide_ids_or_the_flag(tmp_path):
     tokenizer, wide = wide_tokenizer(65_537), [*IDS, 65_536]
     assert stored_ids(prepare(bare(tmp_path / "a.bin", wide, "<u4"), using=tokenizer)[0]) == wide
