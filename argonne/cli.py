@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
-from typing import Any, NoReturn, TypeVar, get_type_hints
+from typing import Any, NoReturn, TypeVar, get_args, get_type_hints
 
 import tyro
 
@@ -56,7 +56,9 @@ def _index(cls: type) -> str:
     """Every flag's name, a group to a paragraph."""
     hints = get_type_hints(cls)
     groups = {title: names(hint) for title, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
-    groups["run"] = [*(name for name in hints if name not in groups), *groups.get("run", ())]
+    annotated = get_type_hints(cls, include_extras=True)
+    positional = [name for name in hints if tyro.conf.Positional in get_args(annotated[name])]
+    groups["run"] = [*(name for name in hints if name not in (*groups, *positional)), *groups.get("run", ())]
     wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 17, break_on_hyphens=False)
     lines = [wrapper.fill(f"  {title:<15}{' '.join(map(flag_name, flags))}") for title, flags in groups.items()]
     return "\n".join(["Every flag, which --help-all explains (--no-FLAG turns a switch off):", *lines])

@@ -11,9 +11,10 @@ from argonne.console import log, printable, warn
 from argonne.errors import UserError
 from argonne.files import write_text
 from argonne.ownership import is_report
-from argonne.reporting.compare import ranking_json, ranking_table, validation_differences
+from argonne.reporting.compare import ranking_json, ranking_text
 from argonne.reporting.page import render_page
 from argonne.reporting.runs import read_runs
+from argonne.reporting.sweep import Sweep
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,11 @@ class Flags:
     """Write one HTML file, which needs no network, about runs that are finished or still going."""
 
     runs: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR...")]
-    """The folders that were train's or finetune's --out. Several are shown side by side, and ranked."""
+    """The folders that were train's or finetune's --out. Several are ranked, with their seeds grouped."""
     out: Path = Path("report.html")
     """The file to write."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Print each run's results and settings as a JSON list, best first."""
+    """Print each run's results, costs and settings as a JSON list, best first."""
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -41,12 +42,10 @@ def main(argv: list[str] | None = None) -> int:
     for one in runs:
         for problem in one.problems:
             warn(f"{one.folder}/{problem}")
-    if differences := validation_differences(runs):
-        warn(
-            f"the runs differ in {', '.join(differences)}, so their validation text may too, and the ranks may "
-            "mislead. Score them on one text with `argonne evaluate RUN --data FILE`."
-        )
-    page = render_page(runs)
+    sweep = Sweep(runs)
+    if sweep.warning:
+        warn(sweep.warning)
+    page = render_page(sweep)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, page)
@@ -54,10 +53,10 @@ def main(argv: list[str] | None = None) -> int:
         raise UserError(f"can't write {out}: {error.strerror}. Choose another place with --out.") from error
     if flags.json:
         log(f"wrote {out}")
-        print(ranking_json(runs))
+        print(ranking_json(sweep))
         return 0
     if len(runs) > 1:
-        print(ranking_table(runs), end="\n\n")
+        print(ranking_text(sweep), end="\n\n")
     print(printable(str(out)))
     return 0
 

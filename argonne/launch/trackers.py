@@ -23,6 +23,7 @@ _SECTIONS = {
     "tokens_per_s": "speed/tokens_per_s",
     "tflops": "speed/tflops",
     "mfu": "speed/mfu",
+    "gpus": "speed/gpus",
     "idle": "speed/idle",
     "elapsed_s": "speed/elapsed_s",
     "peak_memory": "memory/peak_bytes",

@@ -234,6 +234,12 @@ class ArgonneConfig:
         return sum(math.prod(shape) for shape in self.parameter_shapes().values())
 
     @property
+    def embedding_parameters(self) -> int:
+        """Those of the tables of tokens and positions, with the head's."""
+        names = (*self.vocabulary_matrices, "embedding.positions.weight")
+        return sum(math.prod(shape) for name, shape in self.parameter_shapes().items() if name in names)
+
+    @property
     def lookup_parameters(self) -> int:
         """Those that take part in no matmul: the value tables', and an untied embedding's."""
         width = len(self.table_layers) * self.n_kv_head * self.head_dim

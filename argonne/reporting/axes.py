@@ -34,7 +34,7 @@ class Axis(NamedTuple):
         digits = max([3, *(len(Decimal(str(size)).normalize().as_tuple().digits) for size in sizes)])
         if tick and min(sizes) < 0.001 and max(sizes) < 1:
             return _scientific(tick, digits)
-        if 1000 <= abs(tick) < 1e15 and digits == 3:
+        if abs(tick) >= 1000 and max(sizes) < 1e15 and digits == 3:
             return format_count(tick)
         return format_number(tick, digits)
 
@@ -62,12 +62,12 @@ def value_axis(low: float, high: float, start: float, end: float, from_zero: boo
         return linear_axis(0, high * 1.08, start, end, ticks)
     if low > 1e-100 and high >= low * _WIDE_RANGE:
         margin = (high / low) ** 0.05
-        return _log_axis(low / margin, high * margin, start, end, most=ticks + 2)
+        return log_axis(low / margin, high * margin, start, end, most=ticks + 2)
     margin = (high - low) * 0.06
     return linear_axis(low - margin, high + margin, start, end, ticks)
 
 
-def _log_axis(low: float, high: float, start: float, end: float, most: int) -> Axis:
+def log_axis(low: float, high: float, start: float, end: float, most: int) -> Axis:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for factors in ((1, 2, 5), (1, 3), (1,)):
         marks = [float(f"{factor}e{power}") for power in powers for factor in factors]

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
 from operator import attrgetter
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from argonne.planner.simulator import Span
-from argonne.reporting.axes import Axis, Show, format_logged, format_number, linear_axis, value_axis
+from argonne.reporting.axes import Axis, Show, format_logged, format_number, linear_axis, log_axis, value_axis
 from argonne.reporting.runs import SPAN_KINDS, Curve
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 14, 20, 34  # a chart's margins
@@ -25,7 +25,8 @@ class Series(NamedTuple):
     label: str
     colour: str
     curve: Curve
-    dotted: bool  # evaluations: a dot for each, on a dashed line
+    dotted: bool = False  # evaluations: a dot for each, on a dashed line
+    errors: Mapping[float, float] = {}  # how far each error bar reaches to either side
 
 
 class Line(NamedTuple):
@@ -33,12 +34,13 @@ class Line(NamedTuple):
     path: str
     mean: str  # drawn over `path` where that is too dense to read
     dots: list[Pixel]
+    bars: str
 
 
 class Note(NamedTuple):
     """What happened at a step: an event, or a value that is not finite."""
 
-    step: int
+    step: float
     text: str
     colour: str
     label: str = ""
@@ -55,16 +57,30 @@ class Mark(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The size, the range of steps and the events that several charts share."""
+    """The size, the x axis and the events that several charts share."""
 
     width: int
     height: int
-    last_step: int
-    events: list[Note]
+    last: float  # on the x axis
+    events: Sequence[Note] = ()
+    name: str = "step"
+    where: Callable[[Any], str] = "step {:,}".format  # a place on the axis, in a tooltip
+    first: float = 0  # above 0, the axis is logarithmic
+    labels: Sequence[str] = ()  # for an axis of categories, which stand at 0, 1, 2...
+
+    def axis(self) -> Axis:
+        right = self.width - _RIGHT
+        ticks = self.width // 80 + 1
+        if self.labels:
+            places = range(0, len(self.labels), math.ceil(len(self.labels) / ticks))
+            return Axis(-0.5, self.last + 0.5, _LEFT, right, list(places))
+        if self.first:
+            return log_axis(self.first, self.last, _LEFT, right, ticks)
+        return linear_axis(0, self.last, _LEFT, right, ticks, finest=1)
 
 
 class Chart:
-    """Curves against the step. `show` formats values such as bytes."""
+    """Curves against the frame's axis. `show` formats values such as bytes."""
 
     def __init__(
         self,
@@ -76,10 +92,11 @@ class Chart:
         show: Show | None = None,
     ) -> None:
         values = [value for one in series for value in one.curve.finite().values()] or [0.0]
-        x = linear_axis(0, frame.last_step, _LEFT, frame.width - _RIGHT, ticks=frame.width // 80 + 1, finest=1)
+        values += [end for one in series for at in one.errors for end in _bar(one, at)]
+        x = frame.axis()
         y = value_axis(min(values), max(values), frame.height - _BOTTOM, _TOP, from_zero, ticks=frame.height // 45)
         gaps = [
-            Note(step, f"{one.label}: not finite at step {step:,}", one.colour)
+            Note(step, f"{one.label}: not finite at {frame.where(step)}", one.colour)
             for one in series
             for step, value in one.curve.items()
             if math.isinf(value)
@@ -93,7 +110,7 @@ class Chart:
         self.lines = [_line(one, x, y) for one in series]
         self.events = _marks(frame.events, x)
         self.not_finite = _marks(gaps, x)
-        self.hovers = _hovers(series, x, show or format_number)
+        self.hovers = _hovers(series, x, frame.where, show or format_number)
 
 
 def thin(curve: Curve, x: Axis) -> Curve:
@@ -108,8 +125,8 @@ def thin(curve: Curve, x: Axis) -> Curve:
 
 def _columns(curve: Curve, x: Axis, width: float) -> dict[float, Curve]:
     """Cut a curve into columns that are `width` pixels wide, numbered from the left. Empty ones are left out."""
-    steps = x.high * width / (x.end - x.start)
-    return {number: Curve(points) for number, points in groupby(curve.items(), lambda point: point[0] // steps)}
+    columns = groupby(curve.items(), lambda point: (x.place(point[0]) - x.start) // width)
+    return {number: Curve(points) for number, points in columns}
 
 
 def _line(series: Series, x: Axis, y: Axis) -> Line:
@@ -119,13 +136,18 @@ def _line(series: Series, x: Axis, y: Axis) -> Line:
     if len(curve) > pixels / 1.5 > 10:
         for column in _columns(curve, x, 4).values():
             points = column.finite() or column
-            means[(min(column) + max(column)) // 2] = fmean(points.values())
+            means[(min(column) + max(column)) / 2] = fmean(points.values())
     kept = thin(curve, x)
     segments = _segments(kept, x, y)
     every_dot = series.dotted and len(kept) <= _MOST_DOTS
     # A point between two gaps would be invisible without its dot.
     dots = [pixel for segment in segments if every_dot or len(segment) == 1 for pixel in segment]
-    return Line(series, _path(segments), _path(_segments(means, x, y)), dots)
+    bars = [[(x.place(at), y.place(end)) for end in _bar(series, at)] for at in series.errors]
+    return Line(series, _path(segments), _path(_segments(means, x, y)), dots, _path(bars))
+
+
+def _bar(series: Series, at: float) -> tuple[float, float]:
+    return series.curve[at] - series.errors[at], series.curve[at] + series.errors[at]
 
 
 def _segments(curve: Curve, x: Axis, y: Axis) -> list[list[Pixel]]:
@@ -138,7 +160,7 @@ def _path(segments: list[list[Pixel]]) -> str:
     return "".join("M" + "L".join(f"{x:g} {y:g}" for x, y in segment) for segment in segments)
 
 
-def _marks(notes: list[Note], x: Axis) -> list[Mark]:
+def _marks(notes: Sequence[Note], x: Axis) -> list[Mark]:
     """Notes that are close together share a mark. It has their labels if those fit before the next one."""
     notes = sorted(notes, key=attrgetter("step"))
     groups = [list(near) for _, near in groupby(notes, lambda note: x.place(note.step) // _MARK_WIDTH)]
@@ -155,13 +177,13 @@ def _marks(notes: list[Note], x: Axis) -> list[Mark]:
     return marks
 
 
-def _hovers(series: Iterable[Series], x: Axis, show: Show) -> list[Mark]:
+def _hovers(series: Iterable[Series], x: Axis, where: Show, show: Show) -> list[Mark]:
     """Vertical strips that cover the plot. Each one's tooltip gives every series' highest value in the strip."""
     lines = defaultdict(list)
     for one in series:
         for number, column in _columns(one.curve, x, _HOVER_WIDTH).items():
             step = max(column, key=column.__getitem__)
-            lines[number].append(f"{one.label}, step {step:,}: {format_logged(column[step], show)}")
+            lines[number].append(f"{one.label}, {where(step)}: {format_logged(column[step], show)}")
     numbers = sorted(lines)
     halfway = [x.start + (left + right + 1) / 2 * _HOVER_WIDTH for left, right in pairwise(numbers)]
     edges = pairwise([x.start, *halfway, x.end])

@@ -1,98 +1,84 @@
-"""Runs side by side: each one's latest results, their ranking, and the settings in which they differ."""
+"""A sweep as tables, for the page and the terminal, and as JSON."""
 
 import json
-import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import median
 
 from argonne.checkpoint.logs import as_json
 from argonne.console import format_bytes, format_count, format_duration
 from argonne.reporting.axes import Show, format_logged, format_number
-from argonne.reporting.runs import Run, names_under
+from argonne.reporting.runs import NOT_SET, Run, names_under
+from argonne.reporting.sweep import Group, Sweep
 
-NOT_SET = "–"
+Table = dict[str, list[str]]  # the columns, by heading
 
 _SUMMARY: dict[str, tuple[str, Show]] = {
     "tokens": ("Tokens", format_count),
     "loss": ("Loss", format_number),
     "val_loss": ("Val. loss", format_number),
     "val_bpb": ("Bits/byte", format_number),
+    "parameters": ("Parameters", format_count),
+    "non_embedding_parameters": ("Non-embedding", format_count),
+    "flops": ("FLOPs", partial(format_number, digits=3)),
+    "gpu_hours": ("GPU-hours", partial(format_number, digits=3)),
     "tokens_per_s": ("Tokens/s", format_count),
     "peak_memory": ("Peak memory", format_bytes),
     "elapsed_s": ("Time", format_duration),
 }
-_HOLD_OUT_SETTINGS = ("val_data", "data", "mix", "text_column", "dedup", "skip_documents", "max_documents")
+_ONLY_ON_THE_PAGE = ("loss", "tokens_per_s", "peak_memory", "elapsed_s")
+_SCORES = ("val_loss", "val_bpb")
 
 
-def summarize(runs: Sequence[Run], keys: Iterable[str] = _SUMMARY) -> dict[str, list[str]]:
-    """The summary table's columns by heading, with a cell for each run."""
+def summarize(runs: Sequence[Run], left_out: Iterable[str] = ()) -> Table:
+    """A row for each run. A column that would be empty is left out."""
     columns = {
         "Run": [run.name for run in runs],
         "Status": [run.status for run in runs],
         "Step": [f"{run.step:,}" for run in runs],
     }
-    for key in keys:
-        heading, show = _SUMMARY[key]
-        columns[heading] = [_cell(run, [key], show) for run in runs]
+    for key, (heading, show) in _SUMMARY.items():
+        if key not in left_out:
+            columns[heading] = [_cell(run, [key], show) for run in runs]
     for name in names_under("tasks", runs):
         accuracies = [f"tasks/{name}/acc", f"tasks/{name}/acc_norm"]
         columns[f"{name} acc / norm"] = [_cell(run, accuracies, "{:.3f}".format) for run in runs]
+        columns[f"{name} overlap"] = [_cell(run, [f"tasks/{name}/overlap"], "{:.1%}".format) for run in runs]
     if not all(run.causal for run in runs):
         columns["Causal"] = ["yes" if run.causal else "not causal" for run in runs]
-    return columns
+    return {heading: cells for heading, cells in columns.items() if set(cells) != {NOT_SET}}
 
 
-def compare_settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The settings that differ, with a value for each run, and the shared ones. Runs without settings are ignored."""
-    differing = {}
-    shared = {}
-    for key in dict.fromkeys(key for run in runs for key in run.settings):
-        values = {_setting(run, key) for run in runs if run.settings}
-        if len(values) == 1:
-            shared[key] = values.pop()
-        elif key != "out":  # shown already, as the run's name
-            differing[key] = [_setting(run, key) for run in runs]
-    return differing, shared
+def group_table(sweep: Sweep) -> Table:
+    """A row for each group of seeds, with the mean and the standard deviation of its scores."""
+    groups = sweep.groups
+    columns = {"Rank": [str(group.rank or NOT_SET) for group in groups]}
+    if len(sweep.texts) > 1:
+        columns["Val. text"] = [group.text[:8] for group in groups]
+    if sweep.has_seeds:
+        columns["Seeds"] = list(map(_seeds, groups))
+    for key in _SCORES:
+        columns[_SUMMARY[key][0]] = [_spread(group, key) for group in groups]
+    return columns | {name: [group.setting(name) for group in groups] for name in sweep.varied}
 
 
-def ranked(runs: Sequence[Run]) -> dict[Run, int | None]:
-    """Each run's rank by the latest validation, best first. Equal runs share a rank.
-
-    One with no finite result has none, and nor has one whose model reads later tokens.
-    """
-    validated = [run for run in runs if math.isfinite(run.curves["val_loss"].last)]
-    key = "val_bpb" if all(math.isfinite(run.curves["val_bpb"].last) for run in validated) else "val_loss"
-    scores = {run: run.curves[key].last if run.causal else math.inf for run in runs}
-    known = sorted(filter(math.isfinite, scores.values()))
-    best_first = sorted(runs, key=scores.__getitem__)
-    return {run: known.index(scores[run]) + 1 if scores[run] in known else None for run in best_first}
-
-
-def validation_differences(runs: Sequence[Run]) -> list[str]:
-    """The settings by which the runs' validation text differs. Their losses then can't be compared."""
-    differing, shared = compare_settings(runs)
-    names = ("val_data",) if shared.get("val_data", NOT_SET) != NOT_SET else _HOLD_OUT_SETTINGS
-    return [name for name in (*names, "eval_tokens") if name in differing]
+def ranking_text(sweep: Sweep) -> str:
+    """The runs with the settings that differ, then the groups of seeds, and what follows from them."""
+    runs = sweep.runs
+    columns = {"Rank": [str(rank or NOT_SET) for rank in sweep.ranks.values()]} | summarize(runs, _ONLY_ON_THE_PAGE)
+    if len(sweep.texts) > 1:
+        columns["Val. text"] = [run.text[:8] if run.curves["val_loss"] else NOT_SET for run in runs]
+    paragraphs = [_aligned(columns | {name: [run.setting(name) for run in runs] for name in sweep.differing})]
+    if sweep.has_seeds:
+        paragraphs.append(_aligned(group_table(sweep)))
+    return "\n\n".join([*paragraphs, *map(_on_one_line, sweep.findings())])
 
 
-def ranking_table(runs: Sequence[Run]) -> str:
-    """The ranking as plain text, with a row for each run and a column for each setting that differs."""
-    ranks = ranked(runs)
-    differing, _ = compare_settings(list(ranks))
-    columns = {"Rank": [str(rank or NOT_SET) for rank in ranks.values()]}
-    columns |= summarize(list(ranks), ["tokens", "val_loss", "val_bpb"]) | differing
-    padded = []
-    for heading, cells in columns.items():
-        texts = [_on_one_line(text) for text in (heading, *cells)]
-        width = max(map(len, texts))
-        padded.append([text.ljust(width) for text in texts])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
-
-
-def ranking_json(runs: Sequence[Run]) -> str:
-    differing, _ = compare_settings(runs)
+def ranking_json(sweep: Sweep) -> str:
+    groups = {run: group for group in sweep.groups for run in group.runs}
     entries = []
-    for run, rank in ranked(runs).items():
+    for run, rank in sweep.ranks.items():
+        group = groups[run]
         tasks = {
             name: {key: _result(run, f"tasks/{name}/{key}") for key in ("acc", "acc_norm", "examples")}
             for name in names_under("tasks", [run])
@@ -104,8 +90,15 @@ def ranking_json(runs: Sequence[Run]) -> str:
             "status": run.status,
             "step": run.step,
             **{key: _result(run, key) for key in _SUMMARY},
+            "val_text": run.text if run.curves["val_loss"] else None,
             "tasks": tasks,
-            "differences": {key: run.settings.get(key) for key in differing},
+            "group": {
+                "rank": group.rank,
+                "runs": [other.name for other in group.runs],
+                **{key: {"mean": group.mean(key), "std": group.std(key)} for key in _SCORES},
+                "edges": sweep.edges(group),
+            },
+            "differences": {name: run.settings.get(name) for name in sweep.differing},
             "settings": run.settings,
         }
         if not run.causal:
@@ -128,13 +121,27 @@ def _cell(run: Run, keys: list[str], show: Show) -> str:
     return " / ".join(format_logged(_result(run, key), show) for key in keys if run.curves[key]) or NOT_SET
 
 
-def _setting(run: Run, key: str) -> str:
-    value = run.settings.get(key)
-    if value in (None, []):
+def _seeds(group: Group) -> str:
+    """How many of the group's runs its mean is over."""
+    counted = len(group.scores("val_loss"))
+    return str(counted) if counted == len(group.runs) else f"{counted} of {len(group.runs)}"
+
+
+def _spread(group: Group, key: str) -> str:
+    if not group.scores(key):
         return NOT_SET
-    if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    mean = format_logged(group.mean(key), "{:.4f}".format)
+    std = group.std(key)
+    return mean if std is None else f"{mean} ± {std:.4f}"
+
+
+def _aligned(columns: Table) -> str:
+    padded = []
+    for heading, cells in columns.items():
+        texts = [_on_one_line(text) for text in (heading, *cells)]
+        width = max(map(len, texts))
+        padded.append([text.ljust(width) for text in texts])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
 def _on_one_line(text: str) -> str:

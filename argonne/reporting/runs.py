@@ -2,40 +2,68 @@
 
 import json
 import math
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, scan_log
+from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest, scan_log
 from argonne.errors import UserError
 from argonne.ownership import RESOLVED_SETTINGS, SETTINGS
 from argonne.planner.simulator import Span
+from argonne.reporting.migrations import parameters_of, val_text_of
 
+NOT_SET = "–"
 SPAN_KINDS = {"forward": "forward", "backward": "backward", "weights": "weight gradients"}
 
 _FILES = ("metrics.jsonl", "events.jsonl", "samples.jsonl", "config.yaml")
+_JOINED = ("loss", "loss_max", "val_loss", "val_bpb", "lr", "grad_norm", "grad_norm_max")
 _LARGEST = 1e100  # beyond this a value counts as infinite, so that an axis's arithmetic can't overflow
 
 
-class Curve(dict[int, float]):
-    """Values by step, in order. Infinity stands for any that is not a finite number."""
+class Curve(dict[float, float]):
+    """Values by step, or by a total such as tokens, in order. Infinity stands for any that is not a finite number."""
 
-    def add(self, step: int, value: Any) -> None:
+    def add(self, step: float, value: Any) -> None:
         """After a rollback or a resume, a value replaces those at its step or later."""
         while self and next(reversed(self)) >= step:
             self.popitem()
         is_finite = type(value) in (int, float) and abs(value) < _LARGEST
         self[step] = value if is_finite else math.inf
 
-    def finite(self) -> dict[int, float]:
+    def finite(self) -> dict[float, float]:
         return {step: value for step, value in self.items() if math.isfinite(value)}
 
     @property
     def last(self) -> float:
         return next(reversed(self.values()), math.inf)
+
+    def against(self, totals: "Curve") -> "Curve":
+        """The values by a total, which is interpolated for a step that didn't log it. Later steps are left out."""
+        known = {0: 0} | totals.finite()
+        steps = list(known)
+        result = Curve()
+        for step, value in self.items():
+            index = max(bisect_left(steps, step), 1)
+            if index < len(steps):
+                before, after = steps[index - 1 : index + 1]
+                share = (step - before) / (after - before)
+                result.add(max(known[before] * (1 - share) + known[after] * share, 0), value)
+        return result
+
+    def times(self, rates: Mapping[float, float]) -> "Curve":
+        """Of a total: the running sum of what it has gained by each step of `rates`, times the rate there."""
+        known = {step: value for step, value in self.finite().items() if step in rates}
+        result = Curve()
+        total = 0.0
+        for step, (before, after) in zip(known, pairwise([0, *known.values()]), strict=True):
+            total += (after - before) * rates[step]
+            result.add(step, total)
+        return result
 
 
 class Event(NamedTuple):
@@ -51,9 +79,14 @@ class Run:
         self.name = name
         self.problems: list[str] = []  # what could not be read
 
-        self.curves = self._read_curves("metrics.jsonl")
+        inherited = self._read_log("parent.jsonl")
+        entries = self._read_log("metrics.jsonl")
+        self._parent = _curves_of(inherited)
+        self.curves = _curves_of(entries)
         self.step = max((max(curve) for curve in self.curves.values()), default=0)
         self.causal = "causal" not in self.curves  # else its scores can't be compared with any other run's
+        if self.curves["val_bytes"].last == 0 and not self.curves["val_loss"].finite():  # there was nothing to score
+            self.curves["val_loss"] = self.curves["val_bpb"] = Curve()
         self.events = [
             Event(entry["step"], _text(entry, "event"), _text(entry, "detail"))
             for entry in self._read_log("events.jsonl")
@@ -64,22 +97,32 @@ class Run:
 
         settings = RESOLVED_SETTINGS if (folder / RESOLVED_SETTINGS).exists() else SETTINGS
         self.settings = self._read_file(settings, _parse_settings, "it is not a YAML mapping") or {}
+        self.text = _text(latest(inherited + entries), "val_text") or val_text_of(self.settings)
         self.timeline = self._read_file("timeline.json", _parse_timeline)
-        self._finished_step = self._read_file("run.json", lambda content: json.loads(content)["finished_step"])
+        self._state = self._read_file("run.json", _parse_state) or {}
+        self._add_costs()
 
     @property
     def status(self) -> str:
-        if self._finished_step == self.step:  # else the run was made longer after it finished
+        if self._state.get("finished_step") == self.step:  # else the run was made longer after it finished
             return "finished"
         if self.events and self.events[-1].name == "stop" and self.events[-1].step >= self.step:
             return "stopped"
         return "unfinished"
 
+    def setting(self, name: str) -> str:
+        value = self.settings.get(name)
+        if value in (None, []):
+            return NOT_SET
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
     def join_to_parent(self, others: Sequence["Run"]) -> None:
         """Start a branch's curves where they leave its parent's, or at step 0 if no other run shows that part."""
-        parent = self._read_curves("parent.jsonl")
-        for key in parent.keys() & {"loss", "val_loss", "val_bpb", "lr", "grad_norm"}:
-            joined = parent[key]
+        for key, joined in self._parent.items():
+            if key not in _JOINED and not key.startswith(("sources/", "tasks/", "layers/")):
+                continue
             end = max(joined.items())
             if any(end in other.curves[key].items() for other in others):
                 joined = Curve([end])
@@ -88,20 +131,36 @@ class Run:
             self.curves[key] = joined
             self.step = max(self.step, *joined)
 
-    def _read_curves(self, name: str) -> dict[str, Curve]:
-        """A curve for each of the log's keys. A nested one is named by its path, as in `tasks/NAME/acc`."""
-        curves: dict[str, Curve] = defaultdict(Curve)
+    def count_parameters(self) -> None:
+        """Each count becomes a curve of one point, so that it is shown as any other figure is."""
+        counts = self._state
+        if "parameters" not in counts:
+            try:
+                counts = parameters_of(self.folder)
+            except UserError as error:
+                self.problems.append(f"checkpoint: its parameters are not counted, because {error}")
+        for key in ("parameters", "non_embedding_parameters"):
+            if counts.get(key):
+                self.curves[key].add(0, counts[key])
 
-        def add(step: int, values: LogEntry, prefix: str) -> None:
-            for key, value in values.items():
-                if isinstance(value, dict):
-                    add(step, value, f"{prefix}{key}/")
-                else:
-                    curves[prefix + key].add(step, value)
+    def _add_costs(self) -> None:
+        """FLOPs and GPU-hours are summed entry by entry, since a branch or a resume may change their rates.
 
-        for entry in self._read_log(name):
-            add(entry.pop("step"), entry, "")
-        return curves
+        Like the tokens and the time, a branch's include its ancestors'.
+        """
+
+        def whole(key: str) -> Curve:
+            return Curve(sorted((self._parent.get(key, Curve()) | self.curves[key]).items()))
+
+        tokens = self.curves["tokens"] = whole("tokens")
+        seconds = self.curves["elapsed_s"] = whole("elapsed_s")
+        speeds = whole("tokens_per_s").finite()
+        tflops = whole("tflops").finite()
+        self.curves["flops"] = tokens.times({at: tflops[at] * 1e12 / speeds[at] for at in tflops if speeds.get(at)})
+        gpus = whole("gpus").finite()
+        if "gpus" in self._state:  # for the entries of earlier releases
+            gpus = dict.fromkeys(seconds, self._state["gpus"]) | gpus
+        self.curves["gpu_hours"] = seconds.times({step: count / 3600 for step, count in gpus.items()})
 
     def _read_log(self, name: str) -> list[LogEntry]:
         entries, damaged = scan_log(self.folder / name)
@@ -136,15 +195,35 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             runs.append(Run(folder, str(Path(*path.parts[-depth:]))))
         for run in runs:
             run.join_to_parent([other for other in runs if other is not run])
+            run.count_parameters()
     except OSError as error:
         raise UserError(f"can't read {error.filename or folder}: {error.strerror}") from error
     return runs
 
 
 def names_under(group: str, runs: Iterable[Run]) -> list[str]:
-    """The names that any of the runs has logged under `sources` or `tasks`."""
+    """The names that any of the runs has logged under `sources`, `tasks` or `layers`."""
     keys = [key for run in runs for key, curve in run.curves.items() if curve and key.startswith(f"{group}/")]
     return list(dict.fromkeys(key.partition("/")[2].rpartition("/")[0] for key in keys))
+
+
+def _curves_of(entries: list[LogEntry]) -> dict[str, Curve]:
+    """A curve for each of a log's keys. A nested one is named by its path, as in `tasks/NAME/acc`."""
+    curves: dict[str, Curve] = defaultdict(Curve)
+
+    def add(step: int, name: str, value: Any) -> None:
+        if isinstance(value, list) and name.startswith("layers/"):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                add(step, f"{name}/{key}", inner)
+        else:
+            curves[name].add(step, value)
+
+    for entry in entries:
+        for name, value in entry.items():
+            add(entry["step"], name, value)
+    return curves
 
 
 def _require_run(folder: Path) -> None:
@@ -164,6 +243,15 @@ def _text(entry: LogEntry, key: str) -> str:
 
 def _parse_settings(content: bytes) -> dict[str, Any]:
     return {str(key): value for key, value in (yaml.safe_load(content) or {}).items()}
+
+
+def _parse_state(content: bytes) -> dict[str, Any]:
+    """run.json, with the `gpus` of its plan."""
+    state = json.loads(content)
+    plan = state.get("plan", {})
+    if plan.get("device") == "cuda":
+        state["gpus"] = math.prod(float(plan.get(degree, 1)) for degree in ("pp", "dp", "tp", "cp"))
+    return state
 
 
 def _parse_timeline(content: bytes) -> tuple[int, list[list[Span]]] | None:

@@ -135,4 +135,4 @@ class Checkpointer:
             except NoEquivalent as error:
                 warn(f"final/ is not written: {error}")
         prune_checkpoints(job)
-        RunState(job.plan, job.plan_key, finished_step=job.recipe.steps).write(out)
+        RunState.write(job, finished_step=job.recipe.steps)

@@ -18,7 +18,7 @@ from argonne.training.run_dir import append_log, rewind_log, write_plan
 _RESERVED = {
     "step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s", "tflops",
     "mfu", "loss_scale", "expert_load", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks", "causal",
-    "val_bytes", "val_text",
+    "val_bytes", "val_text", "gpus",
 }
 # fmt: on
 
@@ -115,6 +115,8 @@ class MetricsLogger:
         self.log_metrics(step, metrics)
 
     def log_metrics(self, step: int, metrics: LogEntry) -> None:
+        if self._job.plan.on_gpu:
+            metrics = metrics | {"gpus": self._job.plan.workers}
         self.latest |= self._write("metrics", {"step": step, **metrics, "elapsed_s": round(self.elapsed, 3)})
 
     def log_sample(self, step: int, text: str) -> None:

@@ -25,8 +25,9 @@ def back_off(job: Job, failure: Failure) -> Job:
     smaller = job.plan.smaller()
     if smaller is None:
         raise RunFailed(explain_oom(job, failure.rank, failure.message, building=False))
-    RunState(smaller, job.plan_key).write(job.folder)
-    return job.with_plan(smaller)
+    job = job.with_plan(smaller)
+    RunState.write(job)
+    return job
 
 
 def explain_oom(job: Job, rank: int, message: str, building: bool) -> str:

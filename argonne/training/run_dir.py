@@ -154,9 +154,15 @@ class RunState:
     plan_key: str
     finished_step: int | None = None
     format_version: int = 3
+    parameters: int | None = None  # these two are for the report
+    non_embedding_parameters: int | None = None
 
-    def write(self, out: Path) -> None:
-        write_json(out / "run.json", asdict(self))
+    @staticmethod
+    def write(job: Job, finished_step: int | None = None) -> None:
+        total = job.work.parameter_count
+        rest = total - job.config.embedding_parameters
+        state = RunState(job.plan, job.plan_key, finished_step, parameters=total, non_embedding_parameters=rest)
+        write_json(job.folder / "run.json", asdict(state))
 
     @staticmethod
     def read(out: Path) -> "RunState | None":
@@ -173,6 +179,6 @@ class RunState:
 def write_plan(job: Job) -> None:
     """Write run.json, and the settings to config.yaml unless that file is the user's."""
     path = settings_file(job.folder)  # first, since run.json makes the folder a run's
-    RunState(job.plan, job.plan_key).write(job.folder)
+    RunState.write(job)
     if path:
         write_text(path, sealed(yaml.safe_dump(job.settings, sort_keys=False, allow_unicode=True)))

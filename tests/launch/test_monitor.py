@@ -10,6 +10,7 @@ import pytest
 
 from argonne.reporting.page import render_page
 from argonne.reporting.runs import read_runs
+from argonne.reporting.sweep import Sweep
 from tests.interop.hub_server import PATIENCE, serve
 from tests.launch.tracked import keep_wandb_offline, read_tensorboard, read_wandb
 from tests.runs import warnings_in
@@ -129,4 +130,4 @@ def test_the_trackers_and_the_report_follow_a_pipeline_across_a_resume(out, monk
     (run,) = read_runs([out])
     assert (run.status, run.problems, run.curves["loss"]) == ("finished", [], losses)
     assert len(run.timeline.workers) == 2 and run.samples
-    assert render_page([run]).count("<figure") == 7  # six charts and the timeline
+    assert render_page(Sweep([run])).count("<figure") == 15  # two charts on four axes, six more, and the timeline

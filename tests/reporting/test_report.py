@@ -17,6 +17,7 @@ from argonne.errors import UserError
 from argonne.report import main
 from argonne.reporting.page import render_page
 from argonne.reporting.runs import Run, read_runs
+from argonne.reporting.sweep import Sweep
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "reported_run"
 MARKUP = "</title></svg></pre><img src=x>\"'{{7*7}}&lt;"
@@ -120,27 +121,32 @@ def test_several_runs_are_ranked_with_the_settings_that_differ(sweep, capsys):
         "2     fair   unfinished  40    3K      3           2           –                0.001",
         "–     blown  unfinished  40    3K      not finite  not finite  –                0.1",
         "",
+        "With 3 runs not finished, the ranking goes by the latest validation.",
+        "",
         "report.html",
     ]
-    assert [row[-1] for row in page.rows[:4]] == ["piqa acc / norm", "–", "–", "0.625 / 0.500"]
+    assert [row[-1] for row in page.rows[4:8]] == ["piqa acc / norm", "0.625 / 0.500", "–", "–"]
     assert {"piqa", "acc_norm", "best, step 40: 0.625", "best, step 40: 0.5"} <= set(page.texts)
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "named"),
+    ("first", "second", "same"),
     [
-        ("data: [a]", "data: [a, b]\nmix: [1, 3]", "data, mix"),
-        ("data: [a]\nval_data: [v]", "data: [a]", "val_data"),
-        ("data: [a]\nval_data: [v]", "data: [b]\nval_data: [v]", None),
-        ("data: [a]\nlr: 1", "data: [a]\nlr: 2", None),
+        ("data: [a]", "data: [a, b]\nmix: [1, 3]", False),
+        ("data: [a]\nval_data: [v]", "data: [a]", False),
+        ("data: [a]", "data: [a]\nstreaming: true", False),
+        ("val_data: [v]\neval_tokens: 9\nvocab_size: 300", "val_data: [v]\neval_tokens: 9\nvocab_size: 400", False),
+        ("data: [a]\nval_data: [v]", "data: [b]\nval_data: [v]", True),
+        ("data: [a]\nlr: 1", "data: [a]\nlr: 2", True),
     ],
 )
-def test_ranking_runs_on_other_validation_text_draws_a_warning(sweep, capsys, first, second, named):
+def test_released_runs_are_ranked_only_if_their_settings_give_one_text(sweep, capsys, first, second, same):
     for name, settings in (("fair", first), ("best", second)):
         Path(name, "config.yaml").write_text(settings)
-    report("fair", "best")
-    said = capsys.readouterr().err
-    assert f"differ in {named}, so" in said if named else "differ in" not in said
+    report("fair", "best", "--json")
+    printed, said = capsys.readouterr()
+    assert [run["rank"] for run in json.loads(printed)] == ([1, 2] if same else [None, None])
+    assert ("different text (fair; best)" in said) != same
 
 
 def test_json_has_an_entry_for_each_run(sweep, capsys):
@@ -248,6 +254,7 @@ def test_text_stays_text_wherever_it_appears(folder, tmp_path):
 
 CELLS = st.none() | st.floats() | st.integers() | st.booleans() | st.text(max_size=3) | st.lists(st.none(), max_size=1)
 COLUMNS = ["loss", "val_loss", "val_bpb", "lr", "grad_norm", "tokens", "tokens_per_s", "peak_memory", "elapsed_s"]
+COLUMNS += ["tflops", "gpus", "loss_max", "layers", "val_text", "val_bytes"]
 ROWS = st.fixed_dictionaries(
     {"step": st.integers(0, 9) | CELLS}, optional=dict.fromkeys([*COLUMNS, "sources", "tasks"], CELLS)
 )
@@ -257,7 +264,7 @@ ROWS = st.fixed_dictionaries(
 def test_any_metrics_give_a_drawable_page(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("run")
     append(folder / "metrics.jsonl", *rows)
-    for path in re.findall(r' d="([^"]*)"', render_page(read_runs([folder]))):
+    for path in re.findall(r' d="([^"]*)"', render_page(Sweep(read_runs([folder])))):
         assert re.fullmatch(r"[MLHVZmlhv\d .-]*", path)
 
 
