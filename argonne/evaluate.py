@@ -38,7 +38,7 @@ MODEL is a .pth, a run's folder (its newest checkpoint), a Hugging Face folder, 
 """
 BATCH_TOKENS = 4096
 
-_INHERITED = ("block_size", "document_masks", "mask_between", "train_on_all")
+_INHERITED = ("block_size", "document_masks", "mask_between", "drop_reasoning", "train_on_all")
 _SCORES = """\
 loss           {val_loss:.4f}
 perplexity     {val_ppl:.2f}

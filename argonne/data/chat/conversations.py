@@ -1,6 +1,6 @@
 """Fine-tuning data: from the data flags to a mix of chat datasets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Literal
@@ -9,15 +9,17 @@ import numpy as np
 
 from argonne.batch import IGNORE, Batch
 from argonne.console import format_count, printable
-from argonne.data.chat.duplicates import report_leak, without_duplicates
+from argonne.data.chat import migrations
+from argonne.data.chat.duplicates import without_duplicates
 from argonne.data.chat.labels import Example
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.store import ChatDataset, ExampleManifest, ExampleStore, PackedSequences
+from argonne.data.chat.store import TEXTS, ChatDataset, ExampleManifest, ExampleStore, PackedSequences
 from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe_dropped, tokenize_conversations
 from argonne.data.loader import BatchSource, val_caps
-from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
+from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.store.cache import digest_of
 from argonne.data.store.given import is_store
+from argonne.data.store.holdout import Holdout, threshold_for
 from argonne.data.store.inputs import find_inputs, with_validation_splits
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -34,6 +36,7 @@ class Conversations(BatchSource):
     block_size: int
     date: str | None = None  # for strftime_now, saved so that a resume renders the same text
     kind: Literal["conversations"] = "conversations"
+    released_hash: bool = True  # a release's fine-tune passes its hash on, since its hold-out is in terms of it
 
     @property
     def fingerprint(self) -> str:
@@ -56,7 +59,7 @@ class Conversations(BatchSource):
     @property
     def longest_example(self) -> int:
         """The input tokens of the longest conversation that is trained on."""
-        return max(int(source.store.entries(source.training)["length"].max()) for source in self.sources) - 1
+        return max(int(source.store.table["length"][source.trained()].max()) for source in self.sources) - 1
 
     def labelled_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Every token that is a label in the files of `--data`."""
@@ -78,6 +81,8 @@ class Conversations(BatchSource):
             store = source.store
             if store.manifest.truncated or store.manifest.dropped:
                 lines.append(f"  {source.name}: {describe_losses(store.manifest)}")
+            if left_out := store.manifest.examples - source.training.examples - source.validation.examples:
+                lines.append(f"  {source.name}: {left_out:,} left out, which are validation conversations")
             lines += [f"  {source.name}: {printable(line)}" for line in store.unused()]
         return "\n".join(lines)
 
@@ -86,9 +91,9 @@ class Conversations(BatchSource):
         paragraphs = ["The tokens between ⟦ and ⟧ are trained on."]
         for source in self.sources:
             store = source.store
-            for number in sorted(store.indices(source.training))[:_SHOWN_EXAMPLES]:
+            for number in sorted(store.by_hash[source.trained()])[:_SHOWN_EXAMPLES]:
                 paragraphs.append(_show(store.example(number), tokenizer))
-            capacity = len(PackedSequences(source.store, source.training, self.block_size)) * self.block_size
+            capacity = len(source.packed(self.block_size)) * self.block_size
             full = source.training.tokens / capacity
             paragraphs.append(
                 f"{source.name}: {store.manifest.examples:,} examples, {describe_losses(store.manifest)}. "
@@ -97,7 +102,7 @@ class Conversations(BatchSource):
         return printable("\n\n".join(paragraphs))
 
     def sequences_per_epoch(self, block_size: int) -> int:
-        return sum(len(PackedSequences(source.store, source.training, block_size)) for source in self.sources)
+        return sum(len(source.packed(block_size)) for source in self.sources)
 
     def collate(self, sequences: list[list[Example]], block_size: int, end_id: int) -> Batch:
         """Positions restart at each example and at the padding, so that none attends to another."""
@@ -116,10 +121,13 @@ class Conversations(BatchSource):
         return Batch(inputs, targets, positions)
 
     def val_sequences(self, source: ChatDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[list[Example]]:
-        """Leaves out a held-out conversation that another source trains on."""
-        others = [other for other in self.sources if other is not source and self.version > 1 and not self.val_sources]
-        trained = np.concatenate([one.store.entries(one.training)["hash"] for one in others]) if others else ()
-        packed = PackedSequences(source.store, source.validation, block_size, trained)
+        store = source.store
+        chosen = np.arange(source.validation.examples)
+        if self.version == 2 and not self.val_sources:  # another source may train on what this one holds out
+            for other in self.sources:
+                if other is not source:
+                    chosen = chosen[~np.isin(store.table["hash"][chosen], other.store.table["hash"][other.trained()])]
+        packed = PackedSequences(store, chosen, block_size)
         return (packed[index] for index in range(len(packed)))
 
 
@@ -143,30 +151,75 @@ def prepare_conversations(
     block_size: int,
     known: Conversations | None = None,
     version: int = DATA_VERSION,
+    parent: Conversations | None = None,
 ) -> tuple[Conversations, Tokenizer]:
-    """Find and tokenize the data. Also returns the tokenizer with its chat additions. `known` is a resumed run's."""
+    """Find and tokenize the data. Also returns the tokenizer with its chat additions.
+
+    `known` is a resumed run's data, and `parent` that of the fine-tune whose weights a new run starts from.
+    """
     _check(data, chat)
     tokenizer = chat_tokenizer(tokenizer, chat, resumed=known is not None)
     today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
     version = known.version if known else version
+    ancestor = parent or known
+    released_hash = ancestor.released_hash if ancestor else version < 3
     data = with_validation_splits(data, known, version)
-    settings = ExampleSettings(
-        tokenizer, chat, ReadOptions(version=version), block_size, known.date if known else today
-    )
+    day = known.date if known else today
+    settings = ExampleSettings(tokenizer, chat, ReadOptions(version=version), block_size, day, released_hash)
 
     stores = _stores(settings, data, known.sources if known else (), validation=False)
     val_stores = _stores(settings, data, known.val_sources if known else (), validation=True)
+    eval_tokens = data.eval_tokens or DEFAULT_EVAL_TOKENS
+    if known and known.sources and not parent:
+        holdout = known.holdout
+    else:
+        holdout = _new_holdout(stores.values(), val_stores.values(), eval_tokens, parent, version)
     if data.dedup:
         stores = without_duplicates(stores, cache_folder(data.cache_dir))
-    if val_stores and not known:
-        report_leak(stores.values(), val_stores.values())
-    weights, eval_tokens = data.mix or (1.0,), data.eval_tokens or DEFAULT_EVAL_TOKENS
-    caps, kept = val_caps(weights, 0 if val_stores else eval_tokens, known), known.val_caps if known else ()
-    sources = tuple(store.train_dataset(name, cap) for (name, store), cap in zip(stores.items(), caps, strict=True))
-    val_sources = tuple(store.val_dataset(name, eval_tokens // len(val_stores)) for name, store in val_stores.items())
+    weights = tuple(data.mix or (1.0,))
+    caps = val_caps(weights, 0 if val_stores else eval_tokens, known)
+    sources = tuple(_source(name, stores[name], holdout, cap) for name, cap in zip(stores, caps, strict=True))
+    val_sources = tuple(
+        val_source(name, val_stores[name], eval_tokens // len(val_stores), version) for name in val_stores
+    )
+    kept = known.val_caps if known else ()
     return Conversations(
-        sources, tuple(weights), val_sources, block_size, settings.date, version=version, val_caps=kept
+        sources, weights, val_sources, block_size, day, released_hash=released_hash, version=version, val_caps=kept
     ), tokenizer
+
+
+def _new_holdout(
+    stores: Collection[ExampleStore],
+    val_stores: Collection[ExampleStore],
+    eval_tokens: int,
+    parent: Conversations | None,
+    version: int,
+) -> Holdout | None:
+    """It follows from the conversations' text, and never has what the parent trained on."""
+    if version < 3 and not parent:
+        return None
+    inherited = parent and (parent.holdout or migrations.holdout_of(parent.sources))
+    holdout = inherited or Holdout()
+    if version >= 3 and not val_stores:
+        tables = [store.memmap(TEXTS) for store in stores]
+        holdout = replace(holdout, threshold=threshold_for(tables, eval_tokens, inherited))
+    for store in val_stores:
+        holdout = holdout.leaving_out(store.table["hash"])
+    return holdout
+
+
+def _source(name: str, store: ExampleStore, holdout: Holdout | None, val_cap: int) -> ChatDataset:
+    held = int(holdout.holds_out(store.table["hash"]).sum()) if holdout else migrations.count_held(store, val_cap)
+    source = store.dataset(name, held, holdout)
+    if not source.training.examples:
+        raise UserError(f"all of {name} is validated on, so none of it can be trained on. Give other conversations.")
+    return source
+
+
+def val_source(name: str, store: ExampleStore, eval_tokens: int, version: int) -> ChatDataset:
+    if version < 3:
+        return store.dataset(name, migrations.count_within(store, eval_tokens))
+    return store.dataset(name, store.count_within(eval_tokens * BYTES_PER_TOKEN))
 
 
 def _stores(

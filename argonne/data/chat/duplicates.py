@@ -1,4 +1,4 @@
-"""Duplicate conversations: dropping them for --dedup, and counting those of --val-data that are trained on."""
+"""Duplicate conversations: dropping them for --dedup."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from argonne.console import log, plural, warn
 from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest, ExampleStore
 from argonne.data.loader import batched
 from argonne.data.store.base import StoreWriter
@@ -31,7 +30,7 @@ def _key(stores: Iterable[ExampleStore]) -> list:
 
 
 def _copy(store: ExampleStore, repeats: Repeats, folder: Path) -> ExampleManifest:
-    manifest = store.manifest
+    manifest = replace(store.manifest, texts=0)
     kept = np.flatnonzero(~repeats.mask(0, manifest.examples)).tolist()
     entries = store.memmap(TABLE)[kept]
     writer = StoreWriter(folder, replace(manifest, examples=0, tokens=0).arrays())
@@ -47,16 +46,3 @@ def _copy(store: ExampleStore, repeats: Repeats, folder: Path) -> ExampleManifes
         tokens=int(entries["length"].sum()),
         dropped=manifest.dropped | {"repeated": repeats.count()},
     )
-
-
-def report_leak(stores: Iterable[ExampleStore], val_stores: Iterable[ExampleStore]) -> None:
-    """Log how many validation conversations are trained on. N-grams would also match the template's own text."""
-    hashes, val_hashes = (
-        np.concatenate([store.memmap(TABLE)["hash"] for store in group]) for group in (stores, val_stores)
-    )
-    leaked = np.isin(val_hashes, hashes).sum()
-    message = f"{leaked:,} of {plural(len(val_hashes), 'validation conversation')} are also in the training data"
-    if 2 * leaked > len(val_hashes):
-        warn(f"{message}, so the validation loss will be too low. Give --val-data other conversations.")
-    else:
-        log(message)

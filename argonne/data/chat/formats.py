@@ -38,6 +38,10 @@ class Conversation:
     variables: Variables = field(default_factory=dict)  # for the template
     unused: Unused = field(default_factory=set, compare=False)
 
+    @property
+    def template_variables(self) -> Variables:
+        return {"tools": self.tools} | self.variables
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -57,12 +61,32 @@ def _without_nan(value: Any, depth: int = 3) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
+def _as_list(value: Any) -> Any:
+    """A dict of lists as the list of dicts that it stands for, which is how `datasets` stores a `Sequence`."""
+    if not isinstance(value, dict) or not all(isinstance(column, list) for column in value.values()):
+        return value
+    if len(set(map(len, value.values()))) > 1:
+        raise UserError(f"the lists {', '.join(value)} differ in length. Give each an entry for every message.")
+    rows = (zip(value, row, strict=True) for row in zip(*value.values(), strict=True))
+    return [
+        {name: _as_list(item) if name == "tool_calls" else item for name, item in row if item is not None}
+        for row in rows
+    ]
+
+
 def recognise(record: dict[str, Any], named: Columns, version: int = DATA_VERSION) -> tuple[Conversation, str]:
     """Return a record's conversation and the names of the columns used. Empty cells give no messages."""
     record = {name.strip().lower(): value for name, value in record.items()}
     if version > 1:  # pandas writes NaN for an empty cell, and version 1 trained on it as the text "NaN"
         record = _without_nan(record)
+    if version > 2:
+        record = {
+            name: _as_list(value) if is_message(value) or name in _NESTED[:2] else value
+            for name, value in record.items()
+        }
     messages, used = _find_messages(record, named)
+    if version == 2:  # which didn't know this flag
+        messages = [{name: message[name] for name in message if name != "loss_mask"} for message in messages]
     system = _first(record, ("system", "system_prompt"))
     tools = _first(record, ("tools", "functions"))
     read = {*used, tools}

@@ -142,7 +142,7 @@ class Example:
 
 def render(conversation: Conversation, turns: TurnFinder, options: ChatOptions) -> Rendered:
     messages = conversation.messages
-    variables = {"tools": conversation.tools} | conversation.variables
+    variables = conversation.template_variables
     text, answers = turns.find(messages, variables)
     trained = [(0, len(text))] if options.train_on_all else answers
     unused = conversation.unused | left_out(turns.template, text, messages, variables)

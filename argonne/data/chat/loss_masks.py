@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from argonne.data.chat.messages import DETAILS, LOSS_FLAGS, MASKS, parse_list, weight_of
+from argonne.data.chat.messages import DETAILS, LOSS_FLAGS, MASKS, REASONING, parse_list, weight_of
 from argonne.data.chat.template import Message
 from argonne.data.chat.unused import OVERRULED, THINK_TAG, Unused
 from argonne.errors import UserError
@@ -82,6 +82,19 @@ def _joined(answer: Message, calling: Message) -> Message | None:
         del joined["weight"]
         masks |= {field: [(0, len(answer[field]))] for field in DETAILS if answer.get(field)}
     return joined | {MASKS: masks} if masks else joined
+
+
+def without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    message = {name: value for name, value in message.items() if name not in REASONING}
+    if thought := re.match(r".*</think>\s*", message["content"], re.DOTALL):
+        cut = thought.end()
+        message["content"] = message["content"][cut:]
+        if MASKS in message:
+            spans = message[MASKS].get("content", ())
+            message[MASKS] = {"content": [(max(0, start - cut), end - cut) for start, end in spans if end > cut]}
+    return message
 
 
 def masked_spans(message: Message, text: str, answer: Span, unused: Unused) -> list[Span]:

@@ -12,7 +12,7 @@ DETAILS = {"content": "train_detail", "reasoning_content": "reasoning_training_d
 REASONING = ("reasoning_content", "thinking", "reasoning")
 MASKS = f"{PLACEHOLDER}masks"  # our own field, which no row has: for each text field, the spans not to train on
 
-_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss", "loss_mask")
 LOSS_FLAGS = (*_WEIGHTS, "masked")
 
 _ROLES = {

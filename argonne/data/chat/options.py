@@ -26,6 +26,8 @@ class LabelOptions:
     """A Jinja file, a template's own text, or `default`. Default: the model's template, else `default`."""
     mask_between: Annotated[Markers | None, _REPEATABLE] = None
     """Don't train on the parts of an answer from START to END, such as a tool's result."""
+    drop_reasoning: Given[bool] = None
+    """Leave out the answers' reasoning."""
     train_on_all: Given[bool] = None
     """Train on every token, not just on the assistant's."""
 

@@ -1,5 +1,6 @@
 """Conversations for `evaluate`, which also takes plain text, and so has to tell the two apart."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
@@ -7,7 +8,7 @@ from itertools import islice
 
 from argonne.batch import Batch
 from argonne.console import log, plural
-from argonne.data.chat.conversations import Conversations, describe_losses
+from argonne.data.chat.conversations import Conversations, describe_losses, val_source
 from argonne.data.chat.formats import Columns, conversation_records, recognise
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, tokenize_conversations
@@ -51,11 +52,11 @@ def conversation_batches(
     settings = ExampleSettings(tokenizer, chat, item.reading, block_size, today)
     store = tokenize_conversations(item.name, item.files, settings, cache_folder(data.cache_dir))
     log(f"{item.name}: {plural(store.manifest.examples, 'conversation')}, {describe_losses(store.manifest)}")
-    source = store.val_dataset(item.name, data.eval_tokens or store.manifest.tokens)
-    conversations = Conversations((), (), (source,), block_size, sample_prompt="")
+    source = val_source(item.name, store, data.eval_tokens or sys.maxsize, DATA_VERSION)
+    conversations = Conversations((), (), (source,), block_size)
     return (batch for _, batch in conversations.validation(tokenizer, block_size, batch_size))
 
 
 def _find(data: DataOptions) -> Input[TokenStore]:
-    (item,) = find_inputs(data, (), TokenStore, lambda *_: False, DATA_VERSION, validation=False)
+    (item,) = find_inputs(data, (), TokenStore, lambda *_: False, DATA_VERSION, validation=False, split="validation")
     return item

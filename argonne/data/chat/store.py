@@ -3,28 +3,29 @@
 The field names of `ExampleManifest`, `Split` and `ChatDataset` are stored formats.
 """
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from argonne.data.chat.labels import Example
 from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
 from argonne.data.store.base import Arrays, IndexedStore
-from argonne.data.store.tokens import holdout_size
+from argonne.data.store.holdout import Holdout
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 
 IDS = "ids.bin"
 LABELS = "labels.bin"  # a bool for each id
 TABLE = "examples.bin"  # an entry for each example
+TEXTS = "texts.bin"  # an entry for each conversation that was read, even if it was dropped
 UNUSED = "unused.txt"  # the report of what goes unused; release 0.1.0 doesn't write it
 
 _CHUNK = 1 << 22  # tokens
 _ENTRY = np.dtype([("length", "<i8"), ("labels", "<i8"), ("hash", "<u8")])  # the lowest hashes are held out
+TEXT = np.dtype([("hash", "<u8"), ("bytes", "<i8")])
 
 
 @dataclass
@@ -37,18 +38,22 @@ class ExampleManifest:
     truncated: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # by reason
     prompt: str = ""  # the first question of the example with the lowest hash
+    texts: int = 0  # a release's store has none, and nor has a copy that --dedup made
 
     def arrays(self) -> Arrays:
-        return {
+        arrays: Arrays = {
             IDS: (np.dtype(self.id_type), self.tokens),
             LABELS: (np.dtype(bool), self.tokens),
             TABLE: (_ENTRY, self.examples),
         }
+        if self.texts:
+            arrays[TEXTS] = (TEXT, self.texts)
+        return arrays
 
 
 @dataclass(frozen=True)
 class Split:
-    """A range of a store's examples, sorted by hash."""
+    """Those of a store's examples, sorted by hash, that are trained on or validated on."""
 
     first: int = 0
     examples: int = 0
@@ -66,12 +71,13 @@ class ExampleStore(IndexedStore[ExampleManifest]):
         return self.memmap(IDS), self.memmap(LABELS), np.concatenate([[0], np.cumsum(self.memmap(TABLE)["length"])])
 
     @cached_property
-    def _by_hash(self) -> np.ndarray:
+    def by_hash(self) -> np.ndarray:
         return np.argsort(self.memmap(TABLE)["hash"], kind="stable")
 
     @cached_property
-    def _sorted(self) -> np.ndarray:
-        return self.memmap(TABLE)[self._by_hash]
+    def table(self) -> np.ndarray:
+        """The examples' entries, sorted by hash."""
+        return self.memmap(TABLE)[self.by_hash]
 
     def example(self, index: int) -> Example:
         ids, labels, starts = self._mapped
@@ -90,37 +96,25 @@ class ExampleStore(IndexedStore[ExampleManifest]):
             counts += np.bincount(ids[start : start + _CHUNK][labels[start : start + _CHUNK]], minlength=vocab_size)
         return counts
 
-    def indices(self, split: Split) -> np.ndarray:
-        return self._by_hash[split.first : split.first + split.examples]
+    def trained(self, held: int, holdout: Holdout | None) -> np.ndarray:
+        """The positions in `table` after the first `held`, less those that the hold-out leaves out."""
+        return held + np.flatnonzero((holdout or Holdout()).trains_on(self.table["hash"][held:]))
 
-    def entries(self, split: Split) -> np.ndarray:
-        return self.memmap(TABLE)[self.indices(split)]
+    def dataset(self, name: str, held: int, holdout: Holdout | None = None) -> "ChatDataset":
+        """The `held` examples with the lowest hashes are validated on."""
+        training = _split(held, self.table[self.trained(held, holdout)])
+        validation = _split(0, self.table[:held])
+        return ChatDataset(name, str(self.folder), self.manifest.sha256, training, validation, holdout=holdout)
 
-    def train_dataset(self, name: str, val_cap: int) -> "ChatDataset":
-        """Hold out whole examples of up to `val_cap` tokens in all: at least one, or none if `val_cap` is 0."""
-        total = self.manifest.examples
-        held = 0
-        if val_cap:
-            if total < 2:
-                raise UserError(f"{name} has only one example, which validation needs. Give more data, or --val-data.")
-            wanted = self._count_within(holdout_size(self.manifest.tokens, val_cap))
-            hashes = self._sorted["hash"]
-            with_copies = int(np.count_nonzero(hashes <= hashes[wanted - 1]))  # a copy would leak into training
-            held = with_copies if 2 * with_copies <= total else min(wanted, total - 1)
-        return ChatDataset(name, str(self.folder), self.manifest.sha256, self._split(held, total), self._split(0, held))
+    def count_within(self, text_bytes: float) -> int:
+        """How many examples, in the order of their hashes, have that much text, and at least one."""
+        texts = np.sort(self.memmap(TEXTS), order="hash")
+        fitting = texts["hash"][np.cumsum(texts["bytes"]) <= text_bytes]
+        return max(1, int(np.isin(self.table["hash"], fitting).sum()))
 
-    def val_dataset(self, name: str, val_cap: int) -> "ChatDataset":
-        validation = self._split(0, self._count_within(val_cap))
-        return ChatDataset(name, str(self.folder), self.manifest.sha256, Split(), validation)
 
-    def _count_within(self, tokens: int) -> int:
-        """How many examples, in the order of their hashes, fit in `tokens`, and at least one."""
-        totals = np.cumsum(self._sorted["length"] - 1)
-        return max(1, bisect_right(totals, tokens))
-
-    def _split(self, first: int, end: int) -> Split:
-        entries = self._sorted[first:end]
-        return Split(first, len(entries), int(entries["length"].sum()) - len(entries), int(entries["labels"].sum()))
+def _split(first: int, entries: np.ndarray) -> Split:
+    return Split(first, len(entries), int(entries["length"].sum()) - len(entries), int(entries["labels"].sum()))
 
 
 @dataclass(frozen=True)
@@ -140,21 +134,27 @@ class ChatDataset(Dataset):
     def train_tokens(self) -> int:
         return self.training.tokens
 
+    def trained(self) -> np.ndarray:
+        return self.store.trained(self.training.first, self.holdout)
+
+    def packed(self, block_size: int) -> "PackedSequences":
+        return PackedSequences(self.store, self.trained(), block_size)
+
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
     ) -> Iterator[tuple[Row, Cursor]]:
-        packed = PackedSequences(self.store, self.training, block_size)
+        packed = self.packed(block_size)
         for _, index, after in shuffled_epochs(len(packed), seed, cursor):
             yield packed.row(index), after
 
 
 class PackedSequences:
-    """One split of a store, packed: each item is the list of examples in one sequence."""
+    """Some of a store's examples, packed: each item is the list of examples in one sequence."""
 
-    def __init__(self, store: ExampleStore, split: Split, block_size: int, skipped_hashes: ArrayLike = ()) -> None:
+    def __init__(self, store: ExampleStore, chosen: np.ndarray, block_size: int) -> None:
         self._store = store
-        indices = store.indices(split)[~np.isin(store.entries(split)["hash"], skipped_hashes)]
-        entries = store.memmap(TABLE)[indices]
+        indices = store.by_hash[chosen]
+        entries = store.table[chosen]
         lengths = entries["length"] - 1  # the last token is only a target
         if lengths.max(initial=0) > block_size:
             raise UserError(f"these conversations were prepared for a larger --block-size than {block_size}.")

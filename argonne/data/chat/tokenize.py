@@ -1,6 +1,5 @@
 """Tokenizing conversations into an example store, and adding the chat template and new tokens to a tokenizer."""
 
-import hashlib
 import json
 import os
 from collections import Counter
@@ -17,14 +16,17 @@ import tokenizers
 from argonne.console import throttled, warn
 from argonne.data.chat.formats import Columns, Conversation, conversation_records, recognise
 from argonne.data.chat.labels import Rendered, TurnFinder, label, render
+from argonne.data.chat.loss_masks import without_reasoning
+from argonne.data.chat.migrations import released_hash
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest, ExampleStore
+from argonne.data.chat.store import IDS, LABELS, TABLE, TEXT, TEXTS, UNUSED, ExampleManifest, ExampleStore
 from argonne.data.chat.template import Template, default_template, template_of, tool_use_template
-from argonne.data.chat.unused import describe_unused
+from argonne.data.chat.unused import describe_unused, require_reasoning
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, list_reasons
 from argonne.data.store.base import StoreWriter
 from argonne.data.store.cache import digest_of, fingerprint_files, require_unchanged, stamps_of
+from argonne.data.store.holdout import hash_text
 from argonne.data.store.tokenize import id_type, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -43,6 +45,7 @@ class ExampleSettings:
     reading: ReadOptions
     block_size: int
     date: str | None  # for a template that calls strftime_now
+    released_hash: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -52,6 +55,10 @@ class ExampleSettings:
         if for_tools := tool_use_template(tokenizer):
             rendering.append(for_tools)
         labelling = [chat.prompt_column, chat.response_column, chat.mask_between, bool(chat.train_on_all)]
+        if chat.drop_reasoning:
+            labelling.append("no reasoning")
+        if self.released_hash and self.reading.version >= 3:
+            labelling.append("released hash")
         return digest_of([rendering, labelling, self.reading.key, self.block_size])
 
 
@@ -74,18 +81,23 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
     skips = SkipCounter(settings.reading.skip_bad_rows)
     manifest = ExampleManifest(settings.digest, id_type(settings.tokenizer))
     writer = StoreWriter(partial, manifest.arrays())
+    text_writer = StoreWriter(partial, {TEXTS: (TEXT, 0)})  # apart, since the store's hash is of its examples
+    hash_of = released_hash if settings.released_hash else hash_text
     lowest_hash = 2**64
     log_progress = throttled()
     for batch, _ in in_batches(_render_all(files, settings, turns, skips), _BATCH_CHARS, lambda item: len(item.text)):
         examples = []
         entries = []
+        texts = []
         for rendered, whole in zip(batch, label(batch, turns), strict=True):
             unused.update(rendered.unused)
+            words = _words(rendered.conversation)
+            digest = hash_of(words)
+            texts.append((digest, len(words)))
             example = whole.cut(settings.block_size)
             if not len(example.ids):
                 skips.by_reason[TOO_LONG if whole.labelled.any() else NO_ANSWER] += 1
                 continue
-            digest = _content_hash(rendered.conversation)
             if digest < lowest_hash:
                 lowest_hash = digest
                 manifest.prompt = _first_question(rendered.conversation)
@@ -94,6 +106,8 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
             manifest.examples += 1
             manifest.tokens += len(example.ids)
             manifest.truncated += bool(whole.labelled[len(example.ids) :].any())
+        text_writer.append(TEXTS, texts)
+        manifest.texts += len(texts)
         if examples:
             writer.append(IDS, np.concatenate([example.ids for example in examples]))
             writer.append(LABELS, np.concatenate([example.labelled for example in examples]))
@@ -117,7 +131,13 @@ def _render_all(
             for message in conversation.messages:
                 settings.tokenizer.check_characters(message["content"], record.where)
         try:
-            yield render(conversation, turns, settings.chat)
+            shown = conversation
+            if settings.chat.drop_reasoning:
+                shown = replace(conversation, messages=list(map(without_reasoning, conversation.messages)))
+            rendered = render(shown, turns, settings.chat)
+            if reading.version > 2:
+                require_reasoning(turns.template, rendered.text, shown.messages, shown.template_variables)
+            yield replace(rendered, conversation=conversation)
         except UserError as error:
             skips.bad_record(record.where, error)
 
@@ -139,10 +159,9 @@ def _conversations(
             skips.by_reason["empty"] += 1
 
 
-def _content_hash(conversation: Conversation) -> int:
-    """A hash of the messages' text alone, so that copies are held out together, whatever the model."""
-    words = "\0".join(message["content"] for message in conversation.messages)
-    return int.from_bytes(hashlib.blake2b(words.encode(errors="replace"), digest_size=8).digest(), "little")
+def _words(conversation: Conversation) -> bytes:
+    """The messages' text alone, so that copies are held out together, whatever the model."""
+    return "\0".join(message["content"] for message in conversation.messages).encode(errors="replace")
 
 
 def _first_question(conversation: Conversation) -> str:

@@ -60,12 +60,36 @@ def left_out(template: Template, text: str, messages: list[Message], variables: 
 
     for name in {name for message in messages for name in message} - _STRUCTURE:
         without = [{key: value for key, value in message.items() if key != name} for message in messages]
-        if any(message.get(name) for message in messages) and template.try_render(without, variables) == text:
+        if (
+            any(message.get(name) not in (None, "", [], {}) for message in messages)
+            and template.try_render(without, variables) == text
+        ):
             lost.add(f"the field {name!r}")
     quoted = template.special_tokens_in([[message["content"], message.get("thinking")] for message in messages])
     return {(LEFT_OUT, part) for part in lost} | {
         (OVERRULED, f"{token} in a message, which is plain text unless --add-tokens names it") for token in quoted
     }
+
+
+def require_reasoning(template: Template, text: str, messages: list[Message], variables: Variables) -> None:
+    """Raise if the last answer that is learnt loses its reasoning. Many templates drop an earlier one's by design."""
+    learnt = [
+        at for at, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0
+    ]
+    for index in learnt[-1:]:
+        answer = messages[index]
+        thought, closing, said = answer["content"].rpartition("</think>")
+        changes = []
+        if answer.get("reasoning_content", "").strip():
+            changes.append(dict.fromkeys(REASONING, PLACEHOLDER))
+        if re.sub(THINK_TAG, "", thought).strip():
+            changes.append({"content": thought + PLACEHOLDER + closing + said})
+        for change in changes:
+            if template.try_render([*messages[:index], answer | change, *messages[index + 1 :]], variables) == text:
+                raise RenderError(
+                    "the chat template leaves out this answer's reasoning. To train on it, pass a --chat-template "
+                    "that keeps it, such as `default`. To leave it out, pass --drop-reasoning."
+                )
 
 
 def _missing_text(text: str, messages: list[Message], besides_calls: bool) -> Iterator[str]:

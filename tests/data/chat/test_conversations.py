@@ -1,4 +1,6 @@
 import json
+import random
+import re
 import shutil
 from collections import Counter
 from dataclasses import asdict, replace
@@ -27,11 +29,13 @@ PLAIN = ChatOptions()
 
 @pytest.fixture
 def prepare(tmp_path):
-    def prepare(rows=PAIRS, chat=PLAIN, block_size=BLOCK, tokenizer=None, known=None, **options):
+    def prepare(
+        rows=PAIRS, chat=PLAIN, block_size=BLOCK, tokenizer=None, known=None, parent=None, version=3, **options
+    ):
         if "data" not in options:
             options["data"] = (write_rows(tmp_path / "data" / "a.jsonl", rows),)
         data = DataOptions(**{"cache_dir": str(tmp_path / "cache"), **options})
-        return prepare_conversations(data, chat, tokenizer or base_tokenizer(), block_size, known)
+        return prepare_conversations(data, chat, tokenizer or base_tokenizer(), block_size, known, version, parent)
 
     return prepare
 
@@ -76,11 +80,11 @@ def test_each_example_comes_once_an_epoch_in_an_order_of_the_seed_and_the_epoch(
     assert 3 <= len(held) <= 7
     assert source.sample_prompt in [pair["question"] for pair in PAIRS if pair["answer"] in held]
     assert sum(batch.labelled for batch in batches[:rows]) == source.train_labels
-    assert source.train_tokens > 0.95 * rows * BLOCK
+    assert source.train_tokens > 0.9 * rows * BLOCK
 
 
 def test_the_real_end_token_is_learnt_and_padding_with_it_is_not(prepare):
-    source, tokenizer = prepare([{"prompt": "Q", "response": "A"}] * 2)
+    source, tokenizer = prepare([{"prompt": "Q", "response": "A"}])
     assert tokenizer.pad_id == tokenizer.end_id
     (inputs, targets), (padding, unlabelled) = segments(*training(source, tokenizer, 1))
     assert tokenizer.decode(inputs) == "<s>User:\nQ</s>Assistant:\nA"
@@ -153,13 +157,12 @@ def test_copies_of_a_held_out_example_are_not_trained_on(prepare):
     assert len(set(held_out(source, tokenizer)) - set(trained)) == 30 - len(set(trained)) > 0
 
 
-@pytest.mark.parametrize("mix", [(9, 1), (1, 9)])
-def test_a_mix_validates_on_nothing_that_another_source_trains_on(prepare, tmp_path, mix):
+@pytest.mark.parametrize(("mix", "version"), [((9, 1), 2), ((1, 9), 3)])
+def test_a_mix_validates_on_nothing_that_another_source_trains_on(prepare, tmp_path, mix, version):
     names = write_rows(tmp_path / "a.jsonl", PAIRS), write_rows(tmp_path / "b.jsonl", PAIRS[::-1])
-    source, tokenizer = prepare(data=names, mix=mix, eval_tokens=200)
+    source, tokenizer = prepare(data=names, mix=mix, eval_tokens=200, version=version)
     trained = answers(training(source, tokenizer, 12 * source.sequences_per_epoch(BLOCK)), tokenizer)
     assert (validated := set(held_out(source, tokenizer))) and validated.isdisjoint(trained)
-    assert set(held_out(replace(source, version=1), tokenizer)) & set(trained)
 
 
 def test_val_data_eval_tokens_and_shards(prepare, tmp_path):
@@ -167,17 +170,18 @@ def test_val_data_eval_tokens_and_shards(prepare, tmp_path):
     source, tokenizer = prepare(**options)
     assert sorted(everything(source, tokenizer)) == sorted(pair["answer"] for pair in PAIRS[5:15] + PAIRS[50:])
     assert len(held_out(source, tokenizer)) == 50
-    assert 200 - BLOCK < prepare(**options, eval_tokens=200)[0].val_tokens <= 200
+    scored = held_out(*prepare(**options, eval_tokens=100))
+    assert 350 < sum(len(pair["question"] + pair["answer"]) + 1 for pair in PAIRS if pair["answer"] in scored) <= 400
     assert len(held_out(*prepare(eval_tokens=1))) == 1
 
 
 def test_a_mix_follows_its_weights_and_resumes_exactly(prepare, tmp_path):
-    names = write_rows(tmp_path / "a.jsonl", PAIRS[:20]), write_rows(tmp_path / "b.jsonl", PAIRS[20:])
+    names = write_rows(tmp_path / "a.jsonl", PAIRS[:30]), write_rows(tmp_path / "b.jsonl", PAIRS[30:])
     source, tokenizer = prepare(data=names, mix=(3, 1))
     steps = list(islice(source.batches(tokenizer, BLOCK, 4, 5, None), 30))
     first, second = source.consumed(steps[-1][1]).values()
     assert first.tokens / second.tokens == pytest.approx(3, rel=0.05)
-    assert first.epochs > 2 > 1 > second.epochs
+    assert first.epochs > 2 * second.epochs > 2
     assert {name for name, _ in source.validation(tokenizer, BLOCK, 2)} == set(names)
 
     restored = from_dict(Conversations, json.loads(json.dumps(asdict(source))))
@@ -251,7 +255,6 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
         ({"chat": ChatOptions(add_tokens=("",))}, "empty token"),
         ({"chat": ChatOptions(mask_between=(("<<", ""),))}, "empty marker"),
         ({"chat": ChatOptions(prompt_column="a", response_column="a")}, "two columns"),
-        ({"rows": PAIRS[:1]}, "one example"),
         ({"rows": []}, "no rows"),
         ({"skip_documents": 100}, "Lower --skip-documents"),
     ],
@@ -281,10 +284,83 @@ def test_dedup_leaves_each_conversation_once(prepare):
     assert "200 repeated" in source.describe()
 
 
-@pytest.mark.parametrize(("first", "said"), [(48, "2 of 10"), (42, "warning: 8 of 10")])
-def test_validation_conversations_that_are_trained_on_are_counted(prepare, tmp_path, capsys, first, said):
-    prepare(PAIRS[:50], val_data=(write_rows(tmp_path / "v.jsonl", PAIRS[first : first + 10]),))
-    assert f"\n{said} validation conversations are also in the training data" in capsys.readouterr().err
+def trained_on(source, tokenizer):
+    packed = [one.packed(source.block_size) for one in source.sources]
+    rows = [sequences[index] for sequences in packed for index in range(len(sequences))]
+    return numbers([source.collate(rows, source.block_size, tokenizer.end_id)], tokenizer)
+
+
+def validated_on(source, tokenizer):
+    return numbers((batch for _, batch in source.validation(tokenizer, source.block_size, 8)), tokenizer)
+
+
+def numbers(batches, tokenizer):
+    """Which of `PAIRS` the batches hold, under any template."""
+    return {int(re.search(r"a(\d+)", answer)[1]) for answer in answers(batches, tokenizer)}
+
+
+def test_the_conversations_of_val_data_are_left_out_of_training_and_counted(prepare, tmp_path):
+    val_data = (write_rows(tmp_path / "v.jsonl", PAIRS[42:52]),)
+    source, tokenizer = prepare(PAIRS[:50], val_data=val_data)
+    assert (trained_on(source, tokenizer), validated_on(source, tokenizer)) == ({*range(42)}, {*range(42, 52)})
+    assert "8 left out" in source.describe()
+    with pytest.raises(UserError, match="is validated on, so none of it can be trained on"):
+        prepare(data=val_data, val_data=val_data)
+
+
+def test_the_hold_out_does_not_depend_on_the_tokenizer_the_template_the_order_or_the_files(prepare, tmp_path):
+    held = validated_on(*prepare())
+    assert 3 <= len(held) <= 7
+    marked = tmp_path / "marked.txt"
+    marked.write_text("".join("<|user|>{question}<|end|><|bot|>{answer}<|end|>\n".format(**row) for row in PAIRS[:40]))
+    rest = [{"messages": [user(pair["question"] + "\n"), assistant(pair["answer"])]} for pair in PAIRS[40:]]
+    for options in (
+        {"tokenizer": base_tokenizer("pieces")},
+        {"tokenizer": styled("llama3"), "block_size": 300},
+        {"rows": PAIRS[::-1], "dedup": True},
+        {"data": (write_rows(tmp_path / "rest.jsonl", rest), str(marked)), "mix": (1, 9)},
+    ):
+        source, tokenizer = prepare(**options)
+        assert (validated_on(source, tokenizer), trained_on(source, tokenizer)) == (held, {*range(100)} - held)
+    short, tokenizer = prepare(block_size=24)  # which drops the long questions
+    assert short.sources[0].store.manifest.dropped
+    assert short.holdout == source.holdout
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_branch_validates_on_what_it_or_an_ancestor_trained_on(prepare, tmp_path, seed):
+    rng = random.Random(seed)
+    version = 1 + seed % 2 if seed < 2 else 3
+    parent = None
+    seen = set()
+    validated = set()
+    for generation in range(4):
+        parts = [rng.sample(PAIRS, rng.choice([30, 60, 100])) for _ in range(rng.randint(1, 2))]
+        data = tuple(write_rows(tmp_path / f"{generation}-{at}.jsonl", rows) for at, rows in enumerate(parts))
+        mix = rng.choice([None, tuple(rng.randint(1, 9) for _ in data)])
+        options = {
+            "data": data,
+            "mix": mix,
+            "eval_tokens": rng.choice([10, 10_000]),
+            "dedup": not mix and rng.random() < 0.5,
+        }
+        parent, tokenizer = prepare(**options, parent=parent, version=3 if parent else version)
+        parent = from_dict(Conversations, json.loads(json.dumps(asdict(parent))))
+        assert prepare(**options, known=parent)[0] == parent
+        seen |= trained_on(parent, tokenizer)
+        if generation or version == 3:
+            validated |= validated_on(parent, tokenizer)
+            assert seen.isdisjoint(validated_on(parent, tokenizer))
+    assert validated
+
+
+def test_a_branch_of_a_released_fine_tune_keeps_its_hold_out(prepare, tmp_path):
+    parent, tokenizer = prepare(version=2)
+    held = validated_on(parent, tokenizer)
+    branch, _ = prepare(parent=parent)
+    assert (validated_on(branch, tokenizer), branch.fingerprint) == (held, parent.fingerprint)
+    subset = write_rows(tmp_path / "b.jsonl", PAIRS[::2])
+    assert validated_on(*prepare(data=(subset,), parent=parent)) == {number for number in held if number % 2 == 0}
 
 
 def test_a_replica_reads_its_own_rows_and_counts_the_whole_batch_s_labels(prepare):

@@ -62,7 +62,7 @@ def sharegpt(*turns):
 
 
 @pytest.mark.parametrize("style", ["default", "chatml"])
-@pytest.mark.parametrize("name", ["weight", "loss_weight", "train", "training", "loss", "masked"])
+@pytest.mark.parametrize("name", ["weight", "loss_weight", "train", "training", "loss", "loss_mask", "masked"])
 def test_each_trainer_s_loss_flag_leaves_an_answer_out(name, style):
     for off, on in [(0, 1), (False, True), (0.0, 1.0), ("False", "1")]:
         off, on = (on, off) if name == "masked" else (off, on)
@@ -145,6 +145,7 @@ def test_an_answer_is_one_turn_in_each_dialect(row, learned):
         ([user("Too long"), assistant("A")], each_message("{{ m.content[:3] }}"), "part of a user message"),
         ([Q | {"name": "user"}, assistant("A")], "chatml", "the field 'name'"),
         ([Q, assistant("A", masks=[1], reasoning_content=[])], "chatml", "the field 'masks'"),
+        ([Q, assistant("A", learn=0)], "chatml", "the field 'learn'"),
         ([Q, assistant("A", refusal="No.")], "chatml", "the field 'refusal'"),
         ({"messages": PAIR, "chat_template_kwargs": {"effort": 1}}, "chatml", "the variable 'effort'"),
         ({"messages": PAIR, "documents": [{"text": "D"}]}, "chatml", "the variable 'documents'"),
@@ -254,18 +255,20 @@ ROWS = [
         "id": number,
         "messages": [
             user(f"{number}?"),
-            assistant("a", train=False),
+            assistant("a", train=False, thinking="T" if number % 2 else None),
             Q,
-            assistant("b", thinking="T" if number % 2 else None),
+            assistant("b"),
         ],
     }
     for number in range(6)
 ]
 
 
-def prepare(path, known=None, version=DATA_VERSION, **options):
+def prepare(path, known=None, version=DATA_VERSION, style="chatml", drop_reasoning=None, **options):
     data = DataOptions(data=(str(path),), cache_dir=str(path.parent / "cache"), **options)
-    source, tokenizer = prepare_conversations(data, ChatOptions(), styled("chatml"), 200, known, version)
+    source, tokenizer = prepare_conversations(
+        data, ChatOptions(drop_reasoning=drop_reasoning), styled(style), 200, known, version
+    )
     return source, labelled_runs(tokenizer, ExampleStore(source.sources[0].folder).example(0))
 
 
@@ -291,3 +294,41 @@ def test_a_run_of_release_0_1_0_keeps_its_labels(tmp_path):
     begun, runs = prepare(path := Path(write_rows(tmp_path / "a.jsonl", ROWS)), version=1)
     assert runs == prepare(path, begun)[1] == ["a<|im_end|>", "b<|im_end|>"]
     assert prepare(path)[1] == ["b<|im_end|>"]
+
+
+def test_a_run_of_release_0_2_0_keeps_its_labels(tmp_path):
+    row = {"messages": [Q, assistant("a", loss_mask=0), Q, assistant("b", thinking="T")]}
+    path = Path(write_rows(tmp_path / "a.jsonl", [row, row]))
+    assert prepare(path, version=2)[1] == ["a<|im_end|>", "b<|im_end|>"]
+
+
+def test_a_dict_of_lists_is_a_list_of_dicts(tmp_path):
+    messages = [Q, assistant("a", weight=0), Q, assistant("", tool_calls=CALLS), {"role": "tool", "content": "1"}]
+    columns = {name: [message.get(name) for message in messages] for name in ("role", "content", "weight")}
+    columns["tool_calls"] = [None, None, None, {"type": ["function"], "function": [ADD]}, None]
+    pq.write_table(pa.Table.from_pylist([{"messages": columns}]), tmp_path / "a.parquet")
+    rows = Path(write_rows(tmp_path / "a.jsonl", [{"messages": messages}]))
+    (source, runs), (reference, _) = (prepare(path, style="default") for path in (tmp_path / "a.parquet", rows))
+    assert (runs, source.fingerprint) == ([f"{CALLED}</s>"], reference.fingerprint)
+    assert read({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}})[1] == ["A</s>"]
+    with pytest.raises(UserError, match="role, content differ in length"):
+        read({"messages": {"role": ["user", "assistant"], "content": ["Q"]}})
+
+
+@pytest.mark.parametrize(
+    ("answer", "style"),
+    [
+        (assistant("A", reasoning_content="T"), each_message("{{ m.content }}")),
+        (assistant("<think>T</think>\nA"), STRIPS),
+        (assistant("Q</think>A"), STRIPS),
+        (assistant([part("<think>T</think>x", train=False), part("A")]), STRIPS),
+    ],
+)
+def test_reasoning_that_the_template_drops_from_the_learnt_answer_is_an_error(tmp_path, answer, style):
+    path = Path(write_rows(tmp_path / "a.jsonl", [{"messages": [Q, answer]}]))
+    with pytest.raises(UserError, match=r"line 1: .* reasoning.*such as `default`.*--drop-reasoning"):
+        prepare(path, style=style)
+    source, _ = prepare(path, style="default")
+    assert "</think>" in source.preview(styled("default"))
+    for template in (style, "default"):
+        assert prepare(path, style=template, drop_reasoning=True)[1] == ["A</s>"]
