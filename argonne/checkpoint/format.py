@@ -28,6 +28,7 @@ class Origin:
     revision: str | None
     n_head: int | None  # the original Argonne's files don't record it
     fingerprint: str
+    multimodal: bool = False  # then PEFT knows its modules by other names
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from argonne.console import warn
 from argonne.errors import first_line
 from argonne.inference.generate import Forward
 from argonne.kernels import cuda_graph
-from argonne.model import fast, gpt
+from argonne.model import gpt
+from argonne.model.build import EDITS
 from argonne.model.gpt import GPT
 from argonne.model.kv_cache import KVCache
 from argonne.model.masks import dense_mask
@@ -21,7 +22,7 @@ _MIN_TOKENS_TO_CAPTURE = 8  # still to generate; a capture takes about as long a
 def can_capture(model: GPT) -> bool:
     """Whether the model is all stock modules. A replay would not run a hook, or the Python in a user's module."""
     _, *modules = model.modules()
-    ours = (gpt.__name__, fast.__name__, nn.Linear.__module__, nn.Embedding.__module__, nn.Dropout.__module__)
+    ours = {each.__module__ for each in (GPT, *EDITS.values(), nn.Linear, nn.Embedding, nn.Dropout)}
     others = nn.ModuleList, nn.GELU
     return all(is_stock(m, type(m)) and (type(m).__module__ in ours or type(m) in others) for m in modules)
 

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from argonne.errors import UserError
 from argonne.model.config import ArgonneConfig
 
+T = TypeVar("T")
 REQUIRED: Any = object()
 
 
@@ -19,6 +20,10 @@ class Family:
     fields: Mapping[str, tuple[str, Any]]  # our field: (config.json's, what transformers assumes when it is absent)
     ignored: tuple[str, ...] = ()  # the fields of config.json that make no difference to us in this family
     full_layers: int | None = None  # the default max_window_layers. None if the family has no use_sliding_window
+    full_every: int | None = None  # the default `full_attention_every`, in a family whose window needs no such switch
+    rope_theta: float = 1e4  # the default
+    window_rope_theta: float | None = None  # the default, if the layers with a window have their own
+    activation: tuple[str, str] = ("hidden_act", "silu")  # its field, and the one value that we implement
     gguf: str | None = None  # llama.cpp's name for it
 
     def holds(self, config: ArgonneConfig) -> bool:
@@ -50,7 +55,13 @@ _LLAMA_FIELDS = {
     "norm_eps": ("rms_norm_eps", 1e-6),
     "tie_embeddings": ("tie_word_embeddings", False),
 }
-_QWEN_FIELDS = _LLAMA_FIELDS | {"block_size": ("max_position_embeddings", 32768)}
+
+
+def _llama_fields(**defaults: Any) -> dict[str, tuple[str, Any]]:
+    return _LLAMA_FIELDS | {ours: (_LLAMA_FIELDS[ours][0], default) for ours, default in defaults.items()}
+
+
+_QWEN_FIELDS = _llama_fields(block_size=32768)
 _EXPERT_FIELDS = {
     "n_experts": ("num_experts", 128),
     "experts_per_token": ("num_experts_per_tok", 8),
@@ -74,7 +85,7 @@ QWEN3 = Family(
     "qwen3",
     "Qwen3ForCausalLM",
     design={"arch": "modern", "qk_norm": True},
-    fields=_QWEN_FIELDS | {"head_dim": ("head_dim", 128)},
+    fields=_llama_fields(block_size=32768, head_dim=128),
     full_layers=28,
     gguf="qwen3",
 )
@@ -88,6 +99,47 @@ QWEN3_MOE = Family(
     ignored=("intermediate_size", "router_aux_loss_coef"),  # for dense layers, and for its own training
     full_layers=0,
     gguf="qwen3moe",
+)
+MISTRAL = Family(
+    "mistral",
+    "MistralForCausalLM",
+    design={"arch": "mistral"},
+    fields=_llama_fields(block_size=131072, n_kv_head=8),
+    full_every=0,
+    gguf="llama",
+)
+SMOLLM3 = Family(
+    "smollm3",
+    "SmolLM3ForCausalLM",
+    design={"arch": "smollm3"},
+    fields=_llama_fields(block_size=32768, n_kv_head=4, tie_embeddings=True)
+    | {"rope_layers": ("no_rope_layers", None)},
+    rope_theta=2e6,
+    gguf="smollm3",
+)
+OLMO2 = Family("olmo2", "Olmo2ForCausalLM", {"arch": "olmo2"}, _llama_fields(norm_eps=1e-5), gguf="olmo2")
+OLMO3 = Family(
+    "olmo3",
+    "Olmo3ForCausalLM",
+    design={"arch": "olmo3"},
+    fields=OLMO2.fields,
+    full_every=4,
+    rope_theta=5e5,
+    window_rope_theta=5e5,
+    gguf="olmo2",
+)
+GEMMA3 = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    design={"arch": "gemma3"},
+    fields=_llama_fields(vocab_size=262208, block_size=131072, n_head=8, n_kv_head=4, head_dim=256, tie_embeddings=True)
+    | {"query_scalar": ("query_pre_attn_scalar", 256)},
+    ignored=("hidden_act",),
+    full_every=6,
+    rope_theta=1e6,
+    window_rope_theta=1e4,
+    activation=("hidden_activation", "gelu_pytorch_tanh"),
+    gguf="gemma3",
 )
 FAST = Family(
     "argonne_fast",
@@ -105,7 +157,13 @@ ORIGINAL = Family(
     ignored=("auto_map", "tie_word_embeddings"),  # the original script never tied
 )
 # A model is exported as the first of these that holds it.
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, QWEN2, QWEN3, QWEN3_MOE, FAST, ORIGINAL)}
+_ALL = GPT2, LLAMA, QWEN2, QWEN3, QWEN3_MOE, MISTRAL, SMOLLM3, OLMO2, OLMO3, GEMMA3, FAST, ORIGINAL
+FAMILIES = {family.model_type: family for family in _ALL}
+
+# Gemma 3 with its vision tower. Less `TEXT_MODEL`, its tensors' names are the text model's, in transformers 4 and 5.
+MULTIMODAL = "gemma3"
+TEXT_MODEL = "language_model."
+VISION = r".*(vision_tower|multi_modal_projector)\..*"
 
 # Their names for our modules. Those inside a block are relative to it.
 LLAMA_MODULES = {
@@ -131,6 +189,11 @@ LLAMA_MODULES = {
     "mlp.experts.down": "mlp.experts.*.down_proj",
     "head.norm": "model.norm",
     "head.output": "lm_head",
+}
+_POST_NORM_MODULES = LLAMA_MODULES | {
+    "attention.output_norm": "post_attention_layernorm",
+    "mlp.norm": "pre_feedforward_layernorm",
+    "mlp.output_norm": "post_feedforward_layernorm",
 }
 _GPT2_MODULES = {
     "blocks": "transformer.h",
@@ -159,14 +222,15 @@ def hf_family(config: ArgonneConfig) -> Family:
     family = next((family for family in FAMILIES.values() if family.holds(config)), None)
     if family is None:
         raise UserError("a model with experts exports as Qwen3-MoE, which has QK-norm. Turn qk_norm on.")
-    if config.window and family.full_layers is None:
-        raise UserError("a model with a window exports as Qwen3, which has QK-norm. Turn qk_norm on.")
-    if family is QWEN3_MOE and config.full_attention_every:
-        raise UserError("Qwen3-MoE has a window in every layer or in none. Drop full_attention_every.")
-    if family is LLAMA and config.n_embd % config.n_head:
+    name = family.class_name
+    if config.window and family.full_layers is None and family.full_every is None:
+        raise UserError(f"{name} has no sliding window. Drop it, or use Qwen3's design: arch 'modern' with qk_norm.")
+    if family in (QWEN3_MOE, MISTRAL) and config.full_attention_every:
+        raise UserError(f"{name} has a window in every layer or in none. Drop full_attention_every.")
+    if family in (LLAMA, GEMMA3) and config.n_embd % config.n_head:
         raise UserError(
-            f"Hugging Face's Llama needs n_head ({config.n_head}) to divide n_embd ({config.n_embd}), "
-            "so this model can't be exported. Change one of them, or turn qk_norm on."
+            f"{name} needs n_head ({config.n_head}) to divide n_embd ({config.n_embd}), so this model can't be "
+            f"exported. Change one of them{', or turn qk_norm on' * (family is LLAMA)}."
         )
     return family
 
@@ -177,7 +241,14 @@ def rename(name: str, modules: Mapping[str, str]) -> str:
 
 
 def hf_name(config: ArgonneConfig, name: str) -> str:
+    if "output_norm" in config.design.norms:
+        return rename(name, _POST_NORM_MODULES)
     return rename(name, _GPT2_MODULES if config.classic else LLAMA_MODULES)
+
+
+def text_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
+    """A multimodal model's tensors, or its adapter's, as its text model names them."""
+    return {name.replace(TEXT_MODEL, ""): tensor for name, tensor in tensors.items() if not re.fullmatch(VISION, name)}
 
 
 def hf_groups(config: ArgonneConfig) -> dict[str, list[str]]:

@@ -25,10 +25,10 @@ from argonne.interop.exportable import (
     failures_reported,
     widest_dtype,
 )
-from argonne.interop.families import LLAMA, QWEN2, hf_family, hf_groups
+from argonne.interop.families import GEMMA3, MISTRAL, OLMO3, hf_family, hf_groups
 from argonne.interop.gguf_tokenizer import add_tokenizer
 from argonne.interop.saved_model import SavedModel, fold_embedding_norm
-from argonne.model.config import ArgonneConfig, RopeScaling, Yarn
+from argonne.model.config import ArgonneConfig, LinearScaling, RopeScaling, Yarn, all_but_every
 from argonne.model.gpt import rope_frequencies
 from argonne.ownership import GGUF_MARK, is_gguf_export
 
@@ -96,23 +96,46 @@ def _architecture(config: ArgonneConfig) -> str:
     name = family.gguf
     if name is None:
         raise UserError("llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a folder instead.")
-    if config.window and config.window < config.block_size:
-        raise UserError(f"llama.cpp's {name} has no sliding window. Export a Hugging Face folder.")
-    if family is QWEN2 and config.n_head * config.head_dim != config.n_embd:
-        raise UserError("llama.cpp's Qwen2 needs n_head times head_dim to be n_embd. Export a Hugging Face folder.")
-    if family is not LLAMA and isinstance(config.rope_scaling, RopeScaling):
-        raise UserError(f"llama.cpp's {name} lacks Llama 3's rotary scaling. Export a Hugging Face folder.")
-    if config.n_experts and not config.norm_topk_prob:
-        raise UserError(
-            "llama.cpp always scales a token's expert weights to a sum of 1, but this model has norm_topk_prob off. "
-            "Export a Hugging Face folder."
-        )
+    scaling = config.rope_scaling
+    faults = {
+        "has no sliding window": 0 < config.window < config.block_size and family.full_every is None,
+        "needs n_head times head_dim to be n_embd": (
+            name in ("qwen2", "olmo2") and config.n_head * config.head_dim != config.n_embd
+        ),
+        "lacks Llama 3's rotary scaling": name != "llama" and isinstance(scaling, RopeScaling),
+        "scales a token's expert weights to a sum of 1, but this model has norm_topk_prob off": (
+            config.n_experts and not config.norm_topk_prob
+        ),
+        "has no rotary positions in every fourth layer, unlike these no_rope_layers": (
+            config.rope_layers and config.rope_layers[: config.n_layer] != all_but_every(4, config.n_layer)
+        ),
+        "has one rope_theta, but this model's sliding layers have another": (
+            family is OLMO3 and config.window and config.window_rope_theta != config.rope_theta
+        ),
+        "needs a layer with full attention among the sliding ones": (
+            config.window_rope_theta and all(map(config.window_of, range(config.n_layer)))
+        ),
+        "would give YaRN's attention_factor to the sliding layers too": (
+            family is GEMMA3 and isinstance(scaling, Yarn) and _relative_attention_factor(scaling) != 1
+        ),
+    }
+    for fault, applies in faults.items():
+        if applies:
+            raise UserError(f"llama.cpp's {name.title()} {fault}. Export a Hugging Face folder.")
     return name
 
 
 def _add_hyperparameters(writer: gguf.GGUFWriter, config: ArgonneConfig) -> None:
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.block_size)
+    context = config.block_size
+    if hf_family(config) is MISTRAL and 0 < config.window < context:
+        context = config.window
+        log(f"llama.cpp has no sliding window for Mistral, so the file's context is one window: {context:,} tokens.")
+    writer.add_context_length(context)
+    if config.window and config.window_rope_theta:
+        writer.add_sliding_window(config.window)
+        writer.add_sliding_window_pattern(config.full_attention_every)
+        writer.add_rope_freq_base_swa(config.window_rope_theta)
     writer.add_block_count(config.n_layer)
     writer.add_embedding_length(config.n_embd)
     writer.add_feed_forward_length(config.mlp_width)
@@ -142,6 +165,9 @@ def _add_rope(writer: gguf.GGUFWriter, config: ArgonneConfig) -> dict[str, Tenso
     writer.add_rope_freq_base(config.rope_theta)
     if isinstance(config.rope_scaling, Yarn):
         _add_yarn(writer, config.rope_scaling)
+    elif isinstance(config.rope_scaling, LinearScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope_scaling.factor)
     elif config.rope_scaling:
         cpu = torch.device("cpu")
         plain = rope_frequencies(replace(config, rope_scaling=None), cpu)
@@ -161,7 +187,12 @@ def _add_yarn(writer: gguf.GGUFWriter, yarn: Yarn) -> None:
     writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
     writer.add_rope_scaling_factor(yarn.factor)
     writer.add_rope_scaling_orig_ctx_len(yarn.original_context)
-    writer.add_rope_scaling_attn_factors(yarn.attention_factor / usual.attention_factor)  # it multiplies the usual one
+    writer.add_rope_scaling_attn_factors(_relative_attention_factor(yarn))
+
+
+def _relative_attention_factor(yarn: Yarn) -> float:
+    """llama.cpp multiplies the usual factor by this."""
+    return yarn.attention_factor / Yarn(yarn.factor, yarn.original_context).attention_factor
 
 
 def _tensors(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -172,10 +203,21 @@ def _tensors(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> Iterator[t
     for theirs, names in hf_groups(config).items():
         module, _, kind = theirs.replace("*.", "").rpartition(".")  # its experts are stacked, as ours are
         tensor = torch.cat([weights[name] for name in names])
-        if family is LLAMA and module.endswith(("q_proj", "k_proj")):
+        if family is GEMMA3 and module.endswith("norm"):  # llama.cpp stores the gain
+            tensor = tensor.float() + 1
+            if module.endswith("q_norm"):
+                tensor *= _query_gain(config)
+        if family.gguf in ("llama", "smollm3") and module.endswith(("q_proj", "k_proj")):
             # llama.cpp's Llama rotates neighbouring channels together, where we pair a head's two halves.
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         yield f"{gguf_names[module]}.{kind}", tensor
+
+
+def _query_gain(config: ArgonneConfig) -> float:
+    """The file can't hold Gemma's `query_scalar`. llama.cpp assumes one, by whether the model has the 27B's layers."""
+    assert config.query_scalar
+    assumed = config.n_embd // config.n_head if config.n_layer == 62 else config.head_dim
+    return (assumed / config.query_scalar) ** 0.5
 
 
 def _type_of(name: str, shape: torch.Size, wanted: Type) -> Type:

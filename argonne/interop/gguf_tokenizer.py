@@ -18,6 +18,12 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (  # Mistral's, from Nemo on
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # llama.cpp's name for a byte-level BPE, by how it splits text and by its `ignore_merges`.
 _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("ByteLevel",), False): "gpt-2",
@@ -26,10 +32,12 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_LLAMA3,), False): "dbrx",
     ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
     ((WORD_PATTERN,), False): "qwen35",
+    ((_TEKKEN,), True): "tekken",
 }
 _SPACE = "▁"  # as SentencePiece writes it
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # llama.cpp reads no list of stop tokens, but it ends generation at the token in each of these roles.
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -95,7 +103,7 @@ def _token_types(tokenizer: Tokenizer, tokens: list[str | None], byte_fallback: 
             return TokenType.UNUSED
         if id_ in (tokenizer.begin_id, tokenizer.end_id):
             return TokenType.CONTROL
-        if id_ in added:
+        if id_ in added and token.strip(_SPACE):  # Gemma adds runs of spaces, which llama.cpp would print as they are
             return TokenType.CONTROL if added[id_].special or id_ in tokenizer.stop_ids else TokenType.USER_DEFINED
         return TokenType.BYTE if byte_fallback and _BYTE.fullmatch(token) else TokenType.NORMAL
 
@@ -113,6 +121,8 @@ def _add_byte_level(writer: GGUFWriter, definition: Definition) -> None:
         _refuse(f"its pre-tokenizer is {_describe(steps)}{', with ignore_merges' * ignore_merges}")
     if normalizers:  # Qwen's
         warn("llama.cpp skips this tokenizer's NFC normalization, so decomposed accents will get other ids there.")
+    if name == "tekken":
+        warn("llama.cpp knows only ASCII's capitals in this tokenizer's pattern, so other scripts may get other ids.")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     # llama.cpp needs at least one merge. One with an empty half never applies.
@@ -138,7 +148,7 @@ def _add_sentencepiece(writer: GGUFWriter, definition: Definition, tokens: list[
     steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
     pieces = model["vocab"].keys() - {token["content"] for token in definition["added_tokens"]}
     match steps:
-        case _ if steps in ([_REPLACE], [_PREPEND, _REPLACE]):
+        case _ if steps in ([_REPLACE], [_REPLACE, _SPLIT], [_PREPEND, _REPLACE]):  # Gemma's split finds no space
             prefix = _PREPEND in steps
         case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": splits}]:
             prefix = scheme != "never"

@@ -94,12 +94,12 @@ def _write_metadata(model: SavedModel, folder: Path, dtype: torch.dtype, facts: 
     values = to_hf_config(model.config)
     stored_as = str(dtype).removeprefix("torch.")
     values |= {"dtype": stored_as, "torch_dtype": stored_as}  # for transformers 5 and 4
-    values |= {"bos_token_id": None, "eos_token_id": None}  # transformers' defaults are another tokenizer's ids
+    values |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # the defaults are another tokenizer's
     if model.tokenizer:
         save_tokenizer(model.tokenizer, folder)
         # In config.json, a pad id would freeze that token's embedding for whoever trains the model further.
         ids = generation_config(model.tokenizer)
-        values |= {"bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"], "pad_token_id": None}
+        values |= {"bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"]}
         if family is QWEN2 and not _splits_like_qwen(model.tokenizer):
             warn(
                 "AutoTokenizer splits text by Qwen's rules for any model with qkv_bias, but this tokenizer differs. "

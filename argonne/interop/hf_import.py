@@ -1,15 +1,18 @@
 """Opening a model that is not one of our checkpoints: a Hugging Face folder, a Hub id, or the original Argonne's."""
 
+import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import OLDER_FILES, TOKENIZER_FILES, read_tokenizer
 from argonne.errors import UserError
 from argonne.files import read_json
 from argonne.hub import fetch_folder
 from argonne.interop import original
-from argonne.interop.families import ORIGINAL
+from argonne.interop.families import MULTIMODAL, ORIGINAL
 from argonne.interop.hf_config import from_hf_config
 from argonne.interop.hf_weights import PICKLE_FILES, SAFETENSORS_FILES, find_weights, from_hf_weights, open_weights
 from argonne.interop.saved_model import SavedModel
@@ -48,11 +51,22 @@ def _open_folder(source: str, revision: str | None, n_head: int | None) -> Saved
     if not find_weights(folder):
         folder = fetch_folder(source, (*wanted, *PICKLE_FILES), revision)
     stored = open_weights(folder)
-    tokenizer = read_tokenizer(folder)
+    tokenizer = tokenizer_for(folder, config.vocab_size)
     if values["model_type"] == ORIGINAL.model_type:
         tokenizer = tokenizer or original.find_tokenizer(folder)
         return SavedModel(config, original.from_original(config, stored, folder), tokenizer)
-    return SavedModel(config, from_hf_weights(config, stored, folder), tokenizer)
+    weights = from_hf_weights(config, stored, folder)
+    return SavedModel(config, weights, tokenizer, multimodal=values["model_type"] == MULTIMODAL)
+
+
+def tokenizer_for(folder: Path, rows: int) -> Tokenizer | None:
+    """The folder's tokenizer. Gemma 3's loses its image token, where the model has no row for that."""
+    tokenizer = read_tokenizer(folder)
+    if tokenizer is None or tokenizer.backend.token_to_id("<image_soft_token>") != rows:
+        return tokenizer
+    definition = json.loads(tokenizer.definition)
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] != rows]
+    return replace(tokenizer, definition=json.dumps(definition, ensure_ascii=False))
 
 
 def _newest_checkpoint(folder: Path, source: str) -> Path:

@@ -17,7 +17,7 @@ from torch import Tensor
 from argonne.console import first_few
 from argonne.errors import UserError
 from argonne.files import read_json
-from argonne.interop.families import hf_groups, hf_name, is_transposed
+from argonne.interop.families import hf_groups, hf_name, is_transposed, text_tensors
 from argonne.interop.saved_model import LazyWeights
 from argonne.model.config import EMBEDDING, ArgonneConfig
 
@@ -77,6 +77,7 @@ def to_hf_weights(config: ArgonneConfig, weights: Mapping[str, Tensor]) -> LazyW
 def from_hf_weights(config: ArgonneConfig, stored: Mapping[str, LazyTensor], where: Path) -> LazyWeights:
     """The inverse of `to_hf_weights`. Checks every name and shape first."""
     tensors = {strip_wrappers(name): tensor for name, tensor in stored.items() if not _BUFFERS.fullmatch(name)}
+    tensors = text_tensors(tensors)
     prefix = "transformer." if config.classic else "model."
     if not any(name.startswith(prefix) for name in tensors):  # it was saved without its head
         tensors = {name if name == "lm_head.weight" else prefix + name: tensor for name, tensor in tensors.items()}

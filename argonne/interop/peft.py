@@ -17,12 +17,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from argonne.data.tokenizer import Tokenizer
-from argonne.data.tokenizer.files import OVERRIDING_FILES, TOKENIZER_FILES, read_tokenizer, save_tokenizer
+from argonne.data.tokenizer.files import OVERRIDING_FILES, TOKENIZER_FILES, save_tokenizer
 from argonne.data.tokenizer.settings import inherit_settings
 from argonne.errors import UserError
 from argonne.files import atomic, read_json, write_json
 from argonne.interop.bases import find_base
-from argonne.interop.families import hf_groups, hf_name, is_transposed
+from argonne.interop.families import TEXT_MODEL, VISION, hf_groups, hf_name, is_transposed, text_tensors
+from argonne.interop.hf_import import tokenizer_for
 from argonne.interop.hf_weights import open_file, to_hf_weights
 from argonne.interop.saved_model import Change, LazyWeights, SavedModel, add_low_rank, merged_weights, replace_rows
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
@@ -98,6 +99,7 @@ def write_adapter(
     tokenizer: Tokenizer | None,
     base: str,
     base_fingerprint: str | None = None,
+    multimodal: bool = False,
 ) -> None:
     """Replace `folder` with the adapter. `base_fingerprint` is `base`'s before any tokens were added to it."""
     assert tuning.lora
@@ -120,7 +122,10 @@ def write_adapter(
     if config.tie_embeddings and tuning.trains(EMBEDDING):
         tensors["lm_head.weight"] = trained[EMBEDDING].clone()  # PEFT looks for both
         settings["ensure_weight_tying"] = True
-    settings["modules_to_save"] = sorted({key.rpartition(".")[0] for key in tensors}) or None
+    inner = "model." + TEXT_MODEL * multimodal  # where the base has the modules that are not its head
+    if multimodal:
+        settings["exclude_modules"] = VISION  # which has a q_proj too
+    settings["modules_to_save"] = sorted({key.rpartition(".")[0].replace("model.", inner) for key in tensors}) or None
     for matrix, rows in tuning.row_parameters(config).items():
         module = hf_name(config, matrix).removesuffix(".weight")
         tensors[f"{module}.token_adapter.{_ROWS}"] = trained[rows]
@@ -130,7 +135,7 @@ def write_adapter(
     metadata = {"format": "pt", _POSITIONS: json.dumps({name: asdict(config)[name] for name in _POSITION_FIELDS})}
     if base_fingerprint:
         metadata[_FINGERPRINT] = base_fingerprint
-    stored = {_PREFIX + key: tensor.detach().contiguous() for key, tensor in tensors.items()}
+    stored = {_PREFIX + key.replace("model.", inner): tensor.detach().contiguous() for key, tensor in tensors.items()}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder) as temporary:
         temporary.mkdir()
@@ -186,7 +191,7 @@ def open_adapter(folder: str | Path, open_base: Callable[[str], SavedModel]) -> 
         config, weights = _merge(base, tensors, settings)
     except UserError as error:
         raise UserError(f"the adapter in {folder} doesn't fit its base, {settings.base}: {error}") from error
-    own = read_tokenizer(folder)
+    own = tokenizer_for(folder, config.vocab_size)
     tokenizer = inherit_settings(own, base.tokenizer) if own and base.tokenizer else own or base.tokenizer
     if tokenizer and tokenizer.vocab_size > config.vocab_size:
         raise UserError(
@@ -223,7 +228,7 @@ def _with_positions(config: ArgonneConfig, stored: str, folder: Path) -> Argonne
 def _for_module(patterns: dict[str, Any] | None, module: str, default: float) -> float:
     for pattern, value in (patterns or {}).items():
         try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            if re.fullmatch(rf"(.*\.)?({pattern.replace(TEXT_MODEL, '')})", module):
                 return value
         except re.error as error:
             raise UserError(f"{pattern!r} in {CONFIG} is not a regular expression.") from error
@@ -270,7 +275,7 @@ def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     stored = {name: tensor for name, tensor in open_file(path).items() if not _COPIES.search(name)}
     if not stored or not all(tensor.shape for tensor in stored.values()):
         raise UserError(f"{path} doesn't hold an adapter's tensors. Save the adapter again.")
-    tensors = {_WRAPPERS.sub("", name): tensor.read() for name, tensor in stored.items()}
+    tensors = {_WRAPPERS.sub("", name): tensor.read() for name, tensor in text_tensors(stored).items()}
     metadata = safe_open(path, "pt").metadata() if path.name == WEIGHTS else None
     return tensors, metadata or {}
 

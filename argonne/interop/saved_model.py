@@ -56,6 +56,7 @@ class SavedModel:
     tokenizer: Tokenizer | None
     seed: int = 0  # of the run that trained it, so that a plugin's edit draws the same unsaved tensors again
     plugin: PluginRecord | None = None  # of that run
+    multimodal: bool = False  # it is the text model of a folder that holds a vision tower too
 
     def weight(self, name: str) -> Tensor:
         """Also of a tied head, which is not among `weights`."""
@@ -115,6 +116,7 @@ def fingerprint(model: SavedModel) -> str:
         settings += [config.window, config.full_attention_every]
     if config.embedding_norm:
         settings.append(config.embedding_norm)
+    settings += [values[field] for field in config.design.own_fields]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(model.weights):
         weight = model.weights[name].detach().contiguous()

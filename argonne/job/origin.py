@@ -12,7 +12,7 @@ from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.settings import is_same_tokenizer
 from argonne.errors import UserError
 from argonne.hub import fetch_folder
-from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, RopeScaling, Yarn
+from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig, Yarn
 from argonne.model.tuning import Tuning
 from argonne.settings.flags import Flags, flag_name, only
 
@@ -46,7 +46,7 @@ def find_origin(flags: Flags) -> tuple[Origin, "SavedModel"]:
     else:  # the commit, since a branch may move before the run ends
         revision = fetch_folder(source, ["config.json"], revision).name
         source = source.partition("@")[0]
-    return Origin(source, revision, n_head, fingerprint(model)), model
+    return Origin(source, revision, n_head, fingerprint(model), model.multimodal), model
 
 
 def adjusted(config: ArgonneConfig, flags: Flags, yarn_by_default: bool = False) -> ArgonneConfig:
@@ -64,7 +64,7 @@ def adjusted(config: ArgonneConfig, flags: Flags, yarn_by_default: bool = False)
     if config.classic and asked > context:
         raise UserError(f"--block-size is {asked}, but the model has learned {context} positions.")
     longer = replace(config, **free)
-    stretched = longer.rope_theta != config.rope_theta or isinstance(config.rope_scaling, RopeScaling)
+    stretched = longer.rope_theta != config.rope_theta or not isinstance(config.rope_scaling, Yarn | None)
     if asked > context and flags.get("yarn", yarn_by_default and not stretched):
         return replace(longer, rope_scaling=_yarn(config, asked))
     if flags.get("yarn") and not isinstance(config.rope_scaling, Yarn):
@@ -75,8 +75,8 @@ def adjusted(config: ArgonneConfig, flags: Flags, yarn_by_default: bool = False)
 def _yarn(config: ArgonneConfig, block_size: int) -> Yarn:
     """A model that has YaRN already is stretched from the context that it first had."""
     scaling = config.rope_scaling or Yarn(1.0, config.block_size)
-    if isinstance(scaling, RopeScaling):
-        raise UserError("the starting model has Llama 3's rotary scaling, which YaRN can't be added to. Drop --yarn.")
+    if not isinstance(scaling, Yarn):
+        raise UserError("the starting model has another rotary scaling, which YaRN can't be added to. Drop --yarn.")
     factor = block_size / scaling.original_context
     if factor <= scaling.factor:
         return scaling

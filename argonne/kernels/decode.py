@@ -60,7 +60,7 @@ def with_decode_kernels(module: M, emulated: bool) -> M:
 def _kernel(module: nn.Module, emulated: bool) -> Callable[..., Tensor] | None:
     if type(module) is nn.Linear:
         return _linear(module, emulated)
-    if type(module) is nn.Dropout:
+    if type(module) in (nn.Dropout, nn.Identity):
         return lambda x: x
     return module.forward if is_ours(module) or type(module) is nn.GELU else None
 

@@ -16,12 +16,17 @@ from argonne.errors import UserError
 from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
 from argonne.model.edit import Edit, apply_edit, seeded, stock_name, tied_names, training_only_names
 from argonne.model.fast import make_fast
+from argonne.model.gemma3 import make_gemma3
 from argonne.model.gpt import GPT, Block, Embedding, Head
 from argonne.model.lora import Adapter, LoRALinear, initial_adapter_value
+from argonne.model.olmo import make_olmo
 from argonne.model.parts import can_cut, named_tensors, parts_of
 from argonne.model.quantization import QuantizedLinear
+from argonne.model.smollm3 import make_smollm3
 from argonne.model.token_rows import EmbeddingWithRows, LinearWithRows, TokenRows
 from argonne.model.tuning import ROWS, Tuning
+
+EDITS = {"fast": make_fast, "smollm3": make_smollm3, "olmo2": make_olmo, "olmo3": make_olmo, "gemma3": make_gemma3}
 
 
 def seed_for(*keys: object) -> int:
@@ -36,9 +41,9 @@ def initial_value(config: ArgonneConfig, name: str, shape: torch.Size, seed: int
         return initial_adapter_value(name, shape, generator)
     if name == "head.norm.weight" and config.small_head_init:
         # The first logits would grow with the width: under a tied head, a token's own is 0.02 times the width.
-        return torch.full(shape, min(1.0, 192 / config.n_embd))
+        return torch.full(shape, min(1.0, 192 / config.n_embd)) - config.design.norm_offset
     if name.endswith(("norm.weight", ".key_smear.weight")):
-        return torch.ones(shape)
+        return torch.ones(shape) - config.design.norm_offset
     ends_a_sublayer = name.endswith(("attention.output.weight", ".down.weight"))
     if name.endswith(("bias", ".smear.weight")) or (config.zero_init and ends_a_sublayer):
         return torch.zeros(shape)
@@ -61,9 +66,9 @@ def on_meta_device() -> Iterator[None]:
 
 
 def apply_design(model: GPT) -> GPT:
-    """gpt.py builds `fast` as `modern`, and this adds the rest. Call it on the meta device, after the constructor."""
-    if model.config.arch == "fast":
-        make_fast(model)
+    """gpt.py builds the other designs as `modern`, and this edits that. Call it after the constructor."""
+    if model.config.arch in EDITS:
+        EDITS[model.config.arch](model)
     return model
 
 

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from argonne.errors import UserError
 
-Arch = Literal["classic", "modern", "fast"]
+Arch = Literal["classic", "modern", "fast", "mistral", "smollm3", "olmo2", "olmo3", "gemma3"]
 
 EMBEDDING = "embedding.tokens.weight"
 HEAD = "head.output.weight"
@@ -21,11 +21,16 @@ _DERIVED: Any = None  # the default of a field that follows from the others
 Shapes = dict[str, tuple[int, ...]]
 
 
-def _derive(instance: object, **values: float) -> None:
+def _derive(instance: object, **values: object) -> None:
     """Fill in those fields of a frozen dataclass that were not given."""
     for name, value in values.items():
         if getattr(instance, name) is None:
             object.__setattr__(instance, name, value)
+
+
+def all_but_every(interval: int | None, n_layer: int) -> tuple[int, ...]:
+    """1 for each layer, but 0 for the last of every so many."""
+    return tuple(int(not interval or (layer + 1) % interval > 0) for layer in range(n_layer))
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,41 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class LinearScaling:
+    """Position interpolation (Chen et al., 2023), which stretches every rotary frequency alike."""
+
+    factor: float
+
+
+class Rope(NamedTuple):
+    """Rotary positions other than the model's main ones."""
+
+    head_dim: int
+    rope_theta: float
+    rope_scaling: None = None
+
+
+class Design(NamedTuple):
+    """What the planner and the checks, which have no torch, must know of a family's file in this folder."""
+
+    norms: tuple[str, ...] = ("norm",)  # of each sublayer
+    qk_norm: Literal["each head", "all heads"] | None = None
+    norm_offset: int = 0  # a norm's gain is this plus its weight
+    own_fields: tuple[str, ...] = ()  # of the config, which stay None in other designs
+
+
+DESIGNS = {
+    "mistral": Design(),
+    "smollm3": Design(own_fields=("rope_layers",)),
+    "olmo2": Design(("output_norm",), "all heads"),
+    "olmo3": Design(("output_norm",), "all heads", own_fields=("window_rope_theta",)),
+    "gemma3": Design(("norm", "output_norm"), "each head", 1, ("window_rope_theta", "query_scalar")),
+}
+
+
+@dataclass(frozen=True)
 class ArgonneConfig:
-    """`classic` is GPT-2's design, `modern` is Llama's, and `fast` adds to that. The defaults are the original's."""
+    """`classic` is GPT-2's design, `modern` is Llama's, and the others edit that. The defaults are the original's."""
 
     vocab_size: int = 12000
     block_size: int = 2048
@@ -71,10 +109,10 @@ class ArgonneConfig:
     norm_eps: float = 1e-5
     zero_init: bool = False  # start each sublayer's output projection at zero
     gelu: Literal["exact", "tanh"] = "exact"  # classic only
-    qk_norm: bool = False  # modern only, as are the rest
+    qk_norm: bool = _DERIVED  # modern only, as are the rest
     qkv_bias: bool = False
     rope_theta: float = 10000.0
-    rope_scaling: RopeScaling | Yarn | None = None
+    rope_scaling: RopeScaling | Yarn | LinearScaling | None = None
     small_head_init: bool = field(default=False, compare=False)  # scale the final norm's first weight by 1 / width
     n_experts: int = 0  # in each block, in place of its MLP. Each is `mlp_width` wide, by default 1/k of a dense MLP
     experts_per_token: int = _DERIVED  # k: 2, or 0 in a dense model
@@ -82,6 +120,9 @@ class ArgonneConfig:
     window: int = 0  # the tokens that attention sees, counting the query's own; 0 is the whole context
     full_attention_every: int = 0  # every so many layers, the last has no window; 0 is never
     embedding_norm: bool = False  # scale each token's row to an RMS of 1
+    rope_layers: tuple[int, ...] | None = None  # 1 for each layer with rotary positions, by default three in four
+    window_rope_theta: float | None = None  # the base in layers with a window, by default rope_theta
+    query_scalar: int | None = None  # attention's scores are divided by its root, by default head_dim's
 
     def __post_init__(self) -> None:
         self._check_sizes("vocab_size", "block_size", "n_layer", "n_head", "n_embd")
@@ -103,6 +144,7 @@ class ArgonneConfig:
             active = self.experts_per_token or 1
             _derive(self, dropout=0.0, mlp_width=64 * math.ceil(self.n_embd / (24 * active)))
         self._check_sizes("n_kv_head", "head_dim", "mlp_width")
+        self._settle_design()
         self._check_parts()
         self._check_window()
 
@@ -123,9 +165,24 @@ class ArgonneConfig:
             if isinstance(width, int) and width % 8:
                 raise UserError(f"{name} is {width}, but with experts it must be a multiple of 8.")
 
-    def _check_parts(self) -> None:
+    def _settle_design(self) -> None:
+        """Fill in the design's own fields, and refuse those that it has no use for."""
         if self.arch not in get_args(Arch):
-            raise UserError(f"arch is {self.arch!r}, but must be 'classic', 'modern' or 'fast'.")
+            raise UserError(f"arch is {self.arch!r}, but must be one of: {', '.join(get_args(Arch))}.")
+        rope_layers = all_but_every(4, self.n_layer)
+        others = {"rope_layers": rope_layers, "window_rope_theta": self.rope_theta, "query_scalar": self.head_dim}
+        qk_norm = self.design.qk_norm is not None
+        _derive(self, qk_norm=qk_norm, **{name: others.pop(name) for name in self.design.own_fields})
+        fixed = dict.fromkeys(others)
+        if self.arch in DESIGNS:
+            fixed |= {"qk_norm": qk_norm, "qkv_bias": False, "n_experts": 0, "embedding_norm": False}
+        for name, value in fixed.items():
+            if getattr(self, name) != value:
+                raise UserError(f"arch {self.arch!r} can't have {name} {getattr(self, name)}. Drop one of them.")
+        if self.rope_layers is not None and len(self.rope_layers) < self.n_layer:
+            raise UserError(f"rope_layers (no_rope_layers) must have an entry for each of the {self.n_layer} layers.")
+
+    def _check_parts(self) -> None:
         if self.arch == "fast" and self.qkv_bias:
             raise UserError("a fast model has no qkv_bias. Drop it, or use arch 'modern'.")
         if not 0 <= self.dropout < 1:
@@ -155,6 +212,14 @@ class ArgonneConfig:
     @property
     def classic(self) -> bool:
         return self.arch == "classic"
+
+    @property
+    def design(self) -> Design:
+        return DESIGNS.get(self.arch, Design())
+
+    @property
+    def extra_ropes(self) -> tuple[Rope, ...]:
+        return (Rope(self.head_dim, self.window_rope_theta),) if self.window_rope_theta else ()
 
     @property
     def table_layers(self) -> range:
@@ -207,7 +272,9 @@ class ArgonneConfig:
         return shapes
 
     def _block_shapes(self) -> Shapes:
-        shapes = self._norm_shapes("attention.norm") | self._norm_shapes("mlp.norm")
+        shapes: Shapes = {}
+        for norm in self.design.norms:
+            shapes |= self._norm_shapes(f"attention.{norm}") | self._norm_shapes(f"mlp.{norm}")
         if self.n_experts:
             shapes["mlp.router.weight"] = (self.n_experts, self.n_embd)
         for name, shape in self.linear_shapes().items():
@@ -218,7 +285,9 @@ class ArgonneConfig:
             if self.classic or (self.qkv_bias and name.endswith(("query", "key", "value"))):
                 shapes[name + ".bias"] = shape[:1]
         if self.qk_norm:
-            shapes["attention.query_norm.weight"] = shapes["attention.key_norm.weight"] = (self.head_dim,)
+            for name, heads in ("query", self.n_head), ("key", self.n_kv_head):
+                normed_heads = heads if self.design.qk_norm == "all heads" else 1
+                shapes[f"attention.{name}_norm.weight"] = (normed_heads * self.head_dim,)
         if self.arch == "fast":
             shapes["attention.key_smear.weight"] = (self.head_dim,)
         return shapes

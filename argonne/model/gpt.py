@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from argonne.batch import IGNORE
 from argonne.errors import UserError
-from argonne.model.config import ArgonneConfig, Yarn
+from argonne.model.config import ArgonneConfig, Rope, Yarn
 from argonne.model.experts import MoE
 from argonne.model.kv_cache import KVCache
 from argonne.model.losses import own_loss
@@ -30,6 +30,7 @@ class LayerInputs(NamedTuple):
     window_masks: dict[int, Tensor | None]  # the same for each sliding window that a layer has
     cache: KVCache | None
     embeddings: Tensor | None = None  # the embedding's output, for the layers after it
+    extra_ropes: tuple[tuple[Tensor, Tensor], ...] = ()  # like `rope`, for each of the config's `extra_ropes`
 
 
 def is_visible(query: Tensor, key: Tensor, position: Tensor, window: int | None) -> Tensor:
@@ -43,7 +44,7 @@ def is_visible(query: Tensor, key: Tensor, position: Tensor, window: int | None)
     return visible
 
 
-def rope_tables(config: ArgonneConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rope_tables(config: ArgonneConfig | Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The cos and sin for `apply_rope`. The first half of sin is negated."""
     angles = positions[..., None, None] * rope_frequencies(config, positions.device)
     cos = angles.cos()
@@ -112,6 +113,7 @@ class Attention(nn.Module):
         self.query_norm = make_norm(config, config.head_dim) if config.qk_norm else None
         self.key_norm = make_norm(config, config.head_dim) if config.qk_norm else None
         self.output = nn.Linear(query_width, config.n_embd, bias=config.classic)
+        self.output_norm = nn.Identity()  # the place for a norm after the sublayer
         self.dropout = nn.Dropout(config.dropout)
 
     def project(self, h: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,7 +139,7 @@ class Attention(nn.Module):
         causal = q.shape[2] > 1 and mask is None  # a single new token sees the whole cache
         y = self.attend(q, k, v, mask, dropout, causal, enable_gqa=self.grouped)
         y = y.transpose(1, 2).flatten(2)  # [batch, time, heads * head_dim]
-        return x + self.dropout(self.output(y))
+        return x + self.dropout(self.output_norm(self.output(y)))
 
 
 class SwiGLU(nn.Module):
@@ -158,6 +160,7 @@ class MLP(nn.Module):
         else:
             self.activation = SwiGLU()
         self.down = nn.Linear(config.mlp_width, config.n_embd, bias=config.classic)
+        self.output_norm = nn.Identity()
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -166,7 +169,7 @@ class MLP(nn.Module):
             h = self.dropout(self.activation(self.up(h)))  # [batch, time, mlp_width]
         else:
             h = self.activation(self.gate(h), self.up(h))
-        return x + self.dropout(self.down(h))
+        return x + self.dropout(self.output_norm(self.down(h)))
 
 
 class Block(nn.Module):
@@ -243,9 +246,10 @@ class GPT(nn.Module):
             positions = torch.arange(start, end, device=ids.device)[None]
         positions = positions.to(ids.device)
         rope = None if self.config.classic else rope_tables(self.config, positions)
+        extra_ropes = tuple(rope_tables(each, positions) for each in self.config.extra_ropes)
         mask = self.attention_mask(positions, packed, cache, None)
         window_masks = {size: self.attention_mask(positions, packed, cache, size) for size in windows_of(self.blocks)}
-        return LayerInputs(ids, targets, positions, rope, mask, window_masks, cache)
+        return LayerInputs(ids, targets, positions, rope, mask, window_masks, cache, extra_ropes=extra_ropes)
 
     def attention_mask(
         self, positions: Tensor, packed: bool, cache: KVCache | None, window: int | None

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from argonne.model.build import build_model, seed_for
-from argonne.model.config import ArgonneConfig
+from argonne.model.config import DESIGNS, ArgonneConfig
 from argonne.model.edit import seeded, training_only_names
 from argonne.model.gpt import GPT
 from argonne.model.parts import parts_of
@@ -27,6 +26,11 @@ _STOCK_LOGITS = {
     "modern": (-2.9264, 22.6425, 28.2822, 1.4624),
     "fast": (-15.2609, -25.695, -1.059, -40.2834),
     "experts": (-5.0008, -15.8071, 11.4684, 12.8376),
+    "mistral": (0.8441, -43.4659, -14.1095, 28.2609),
+    "smollm3": (0.8229, -41.7517, -15.9269, 26.6529),
+    "olmo2": (-3.4992, -23.299, -6.9548, 31.8063),
+    "olmo3": (-3.4992, -23.299, -6.9548, 31.8063),
+    "gemma3": (-0.5174, -27.0401, -3.9715, -2.1793),
 }
 
 
@@ -101,10 +105,14 @@ def same_logits(found: Sequence[float], stored: Sequence[float]) -> bool:
 
 def has_stock_source(config: ArgonneConfig) -> bool:
     """Whether the code under argonne/model/ still computes what a Hugging Face model of this design does."""
-    tiny = ArgonneConfig(vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
-    designs: dict[str, ArgonneConfig] = {config.arch: replace(tiny, arch=config.arch, qk_norm=not config.classic)}
+    tiny = partial(ArgonneConfig, vocab_size=16, block_size=512, n_layer=2, n_head=2, n_embd=16, mlp_width=16)
+    designs: dict[str, ArgonneConfig] = {}
+    if config.arch in DESIGNS:
+        designs[config.arch] = tiny(arch=config.arch, n_layer=4, window=8, full_attention_every=2)
+    else:
+        designs[config.arch] = tiny(arch=config.arch, qk_norm=not config.classic)
     if config.n_experts:
-        designs["experts"] = replace(tiny, arch="modern", qk_norm=True, n_experts=2, experts_per_token=2)
+        designs["experts"] = tiny(arch="modern", qk_norm=True, n_experts=2, experts_per_token=2)
     for name, design in designs.items():
         logits = fixed_logits(build_model(design, Tuning(), seed=0))
         if not same_logits([sum(logits) / len(logits), *logits[-3:]], _STOCK_LOGITS[name]):

@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, and the two ways to stretch them over a longer context."""
+"""The frequencies of rotary positions, and the ways to stretch them over a longer context."""
 
 import math
 from functools import cache
@@ -6,17 +6,19 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from argonne.model.config import ArgonneConfig, Yarn
+from argonne.model.config import ArgonneConfig, LinearScaling, Rope, Yarn
 
 
 @cache
-def rope_frequencies(config: ArgonneConfig, device: torch.device) -> Tensor:
+def rope_frequencies(config: ArgonneConfig | Rope, device: torch.device) -> Tensor:
     """Radians a position, for each pair of channels. Not a buffer, so that it stays in fp32 when the model is cast."""
     with torch.inference_mode(False):  # a table first made while generating must serve training too
         exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
         frequencies = 1.0 / config.rope_theta**exponents
         scaling = config.rope_scaling
-        if scaling:  # slow frequencies are divided by the factor, and fast ones are kept
+        if isinstance(scaling, LinearScaling):
+            frequencies /= scaling.factor
+        elif scaling:  # slow frequencies are divided by the factor, and fast ones are kept
             if isinstance(scaling, Yarn):
                 kept = _kept_by_yarn(scaling, config.head_dim, config.rope_theta)
             else:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from argonne.model.fast import FastAttention, FastEmbedding, Smear
 from argonne.model.gpt import Attention, KVCache, LayerInputs
@@ -44,8 +45,9 @@ class _AcrossChunks(Smear):
 def chunk_of(inputs: LayerInputs, mesh: Mesh) -> LayerInputs:
     """The positions of this rank's hidden states, and the rotary tables for its queries, which `tp` has gathered."""
     positions = inputs.positions.chunk(mesh.cp * mesh.tp, dim=1)[rank_in(mesh.sequence_group)]
-    rope: Any = inputs.rope and tuple(table.chunk(mesh.cp, dim=1)[mesh.cp_rank] for table in inputs.rope)
-    return inputs._replace(positions=positions, rope=rope)
+    tables = {"rope": inputs.rope, "extra_ropes": inputs.extra_ropes}
+    own_tables = tree_map_only(Tensor, lambda table: table.chunk(mesh.cp, dim=1)[mesh.cp_rank], tables)
+    return inputs._replace(positions=positions, **own_tables)
 
 
 def repeat_heads(x: Tensor, ranks: int) -> Tensor:

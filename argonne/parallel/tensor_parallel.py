@@ -7,7 +7,7 @@ DTensor moves the activations. The weights are plain shards, so that the kernels
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from argonne.model.config import chunk_rows
 from argonne.model.fast import FastAttention
 from argonne.model.gpt import MLP, Attention, LayerInputs
 from argonne.model.lora import LoRALinear
+from argonne.model.olmo import AllHeadsNorm
 from argonne.parallel.context_parallel import repeat_heads
 from argonne.parallel.mesh import Mesh
 from argonne.parallel.sharding import Placement, Placements, mix_in
@@ -45,11 +46,17 @@ def apply_tp(stage: Stage, mesh: Mesh, splits_vocabulary: bool) -> Placements:
 
 def _split_attention(attention: Attention, mesh: Mesh, splits_keys: bool) -> Dims:
     columns = [attention.query]
+    norms = [attention.query_norm]
     if splits_keys:
         columns += [attention.key, attention.value]
+        norms.append(attention.key_norm)
     else:
         vars(attention)["attend"] = partial(_attend_with_own_heads, mesh, attention.attend)
     dims = _split_linears(attention.norm, columns, attention.output, mesh)
+    for norm in norms:
+        if isinstance(norm, AllHeadsNorm):
+            vars(norm)["rms_norm"] = partial(_rms_norm_of_shards, mesh)
+            dims[norm.weight] = 0
     if isinstance(attention, FastAttention):
         mix_in(attention, _GatheredTokens, mesh=mesh)
         if splits_keys and attention.value_table is not None:
@@ -92,9 +99,12 @@ def _split_vocabulary(stage: Stage, mesh: Mesh) -> Dims:
 
 
 def _gather(x: Tensor, mesh: Mesh) -> Tensor:
-    """An all-gather along dim 1, which is time. Its backward pass is a reduce-scatter."""
-    if mesh.generating:
-        return x
+    """The whole sequence, which in generation every rank has already."""
+    return x if mesh.generating else _all_gather(x, mesh)
+
+
+def _all_gather(x: Tensor, mesh: Mesh) -> Tensor:
+    """Along dim 1. Its backward pass is a reduce-scatter."""
     whole = DTensor.from_local(x, mesh.tp_mesh, [Shard(1)], run_check=False).redistribute(placements=[Replicate()])
     return whole.to_local(grad_placements=[Partial()])
 
@@ -165,6 +175,13 @@ def _attend_with_own_heads(
     """Key and value heads that don't divide among the ranks are computed by all, and each takes those that it needs."""
     k, v = (repeat_heads(x, mesh.tp).chunk(mesh.tp, dim=1)[mesh.tp_rank] for x in (k, v))
     return attend(q, k, v, *arguments, **options)
+
+
+def _rms_norm_of_shards(mesh: Mesh, x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
+    """`F.rms_norm` for a shard of the channels. The ranks exchange one number for each token."""
+    own = x.float().square().mean(dim=-1)[:, None]  # [batch, 1, time]
+    mean_square = _all_gather(own, mesh).mean(dim=1)[..., None]
+    return (x * torch.rsqrt(mean_square + eps) * weight).type_as(x)
 
 
 def _head_loss(mesh: Mesh, head: Any, x: Tensor, targets: Tensor, **options: Any) -> Tensor:

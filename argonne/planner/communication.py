@@ -60,7 +60,8 @@ def part_traffic(work: Workload, part: Part, plan: Plan, runs: int, micro_batche
     forward = axis_collectives(work.config, shard_of(work, part, plan), plan)
     backward = [each._replace(operation=_IN_BACKWARD.get(each.operation, each.operation)) for each in forward]
     recomputed = forward if plan.activation_checkpointing and part.is_sublayer else []
-    if not plan.compile and not work.config.dropout:  # recomputing stops at the last tensor that is saved
+    saves_output = work.config.dropout or "output_norm" in work.config.design.norms
+    if not plan.compile and not saves_output:  # recomputing stops at the last tensor that is saved
         recomputed = [each for each in recomputed if each.operation != "reduce_scatter"]
     repeats = [
         (runs * micro_batches, forward + recomputed + backward),

@@ -187,6 +187,9 @@ def axis_collectives(config: ArgonneConfig, shard: Shard, plan: Plan) -> list[Co
         collectives.append(Collective("all_gather", hidden, plan.tp))
     if plan.tp > 1 and kind != "head":
         collectives.append(Collective("reduce_scatter", hidden, plan.tp))
+    if plan.tp > 1 and kind == "attention" and config.design.qk_norm == "all heads":  # a mean square from each rank
+        norms = 1 if config.n_kv_head % plan.tp else 2
+        collectives.append(Collective("all_gather", norms * 4 * shard.tokens * plan.tp, plan.tp, calls=norms))
     if plan.cp > 1 and kind == "attention":  # queries and outputs, keys and values
         heads = 2 * (config.n_head + math.lcm(config.n_kv_head, plan.tp * plan.cp)) / plan.tp
         size = shard.tokens * heads * config.head_dim * plan.itemsize
@@ -268,6 +271,8 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, plan: Plan) -> float:
     itemsize, n_embd = plan.itemsize, config.n_embd
     mask = (1 if plan.compile or plan.on_gpu else itemsize) * (config.dropout > 0)
     norm = n_embd * (residual_bytes(plan.precision) + itemsize + mask)
+    if kind in ("attention", "mlp"):  # a second norm's input
+        norm += (len(config.design.norms) - 1) * n_embd * itemsize
     if kind == "attention":
         queries, keys = config.n_head * config.head_dim, config.n_kv_head * config.head_dim
         rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not plan.compile)

@@ -121,7 +121,7 @@ def layered(lower: Flags, upper: Flags) -> Flags:
         outdated |= {"mlp_width", "experts_per_token"}
     if upper.get("tie_embeddings"):  # an export with the norm folded in could not stay tied
         outdated.add("embedding_norm")
-    if "arch" in lower and "arch" in changed and "classic" in (lower["arch"], upper["arch"]):
+    if "arch" in lower and "arch" in changed and {lower["arch"], upper["arch"]} != {"modern", "fast"}:
         outdated |= {"n_experts", "experts_per_token", "embedding_norm", "window", "full_attention_every"}
         outdated |= {"n_kv_head", "mlp_width", "qk_norm", "zero_init", "rope_theta", "tie_embeddings"}
     return {name: value for name, value in lower.items() if name not in outdated} | upper

@@ -24,7 +24,7 @@ class ModelOptions:
     """The model's shape. The preset fills in the rest."""
 
     arch: Given[Arch] = None
-    """GPT-2's design, Llama's, or fast: Llama's with additions that reach a loss sooner, but make it no stock model."""
+    """classic is GPT-2's design, and modern Llama's. fast reaches a loss sooner than that, but is no stock model."""
     n_layer: Given[int] = None
     """Blocks, each an attention and an MLP."""
     n_head: Given[int] = None

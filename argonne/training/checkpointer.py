@@ -124,9 +124,8 @@ class Checkpointer:
         checkpoint = read_checkpoint(list_checkpoints(out)[job.recipe.steps])
         if job.tuning.lora and origin:
             base = f"{origin.source}@{origin.revision}" if origin.revision else origin.source
-            write_adapter(
-                out / "adapter", checkpoint.weights, job.config, job.tuning, job.tokenizer, base, origin.fingerprint
-            )
+            trained = checkpoint.weights, job.config, job.tuning, job.tokenizer
+            write_adapter(out / "adapter", *trained, base, origin.fingerprint, origin.multimodal)
         if checkpoint.header.edited:
             log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
         else:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from argonne.interop.saved_model import SavedModel
 from argonne.model.build import apply_design
-from argonne.model.config import ArgonneConfig, RopeScaling, Yarn
+from argonne.model.config import ArgonneConfig, LinearScaling, RopeScaling, Yarn
 from argonne.model.gpt import GPT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,6 +32,15 @@ VARIANTS = {
     "qwen3_moe": _MODERN | {"qk_norm": True, "head_dim": 16, "n_experts": 11, "experts_per_token": 3},
     "qwen3_moe-top1": _MODERN | {"qk_norm": True, "n_experts": 2, "experts_per_token": 1},
 }
+_WINDOWS = _MODERN | {"n_layer": 4, "window": 5, "full_attention_every": 3, "rope_theta": 137.0}
+FAMILIES = {  # those that need a design of their own
+    "mistral": _MODERN | {"arch": "mistral", "head_dim": 12, "window": 5},
+    "smollm3": _MODERN | {"arch": "smollm3", "n_layer": 5, "rope_theta": 137.0},
+    "olmo2": _MODERN | {"arch": "olmo2", "rope_theta": 137.0},
+    "olmo3": _WINDOWS | {"arch": "olmo3", "rope_scaling": Yarn(3.0, 16)},
+    "gemma3_text": _WINDOWS
+    | {"arch": "gemma3", "head_dim": 16, "query_scalar": 7, "window_rope_theta": 9, "rope_scaling": LinearScaling(3)},
+}
 
 
 def random_values(name, shape, generator):
@@ -41,7 +50,7 @@ def random_values(name, shape, generator):
 
 
 def random_model(variant="llama", tokenizer=None, seed=0, **changes):
-    config = ArgonneConfig(**SIZES | VARIANTS[variant] | changes)
+    config = ArgonneConfig(**SIZES | (VARIANTS | FAMILIES)[variant] | changes)
     generator = torch.Generator().manual_seed(seed)
     weights = {name: random_values(name, shape, generator) for name, shape in config.parameter_shapes().items()}
     return SavedModel(config, weights, tokenizer)

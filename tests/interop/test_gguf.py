@@ -109,7 +109,7 @@ def test_the_pre_tokenizer_is_named(kind, tmp_path, capsys):
     assert values.get("tokenizer.ggml.pre") == name
     assert values["tokenizer.ggml.model"] == ("gpt2" if name else "llama")
     assert values["tokenizer.ggml.add_bos_token"] == (tokenizer.begin_id is not None)
-    assert ("other ids" in capsys.readouterr().err) == (kind in ("qwen", "sentencepiece"))
+    assert ("other ids" in capsys.readouterr().err) == (kind in ("qwen", "sentencepiece", "tekken"))
 
 
 def test_the_file_has_every_stop_token_the_template_and_the_sampling_defaults(tmp_path, capsys):
@@ -127,6 +127,10 @@ def test_the_file_has_every_stop_token_the_template_and_the_sampling_defaults(tm
     assert types == ["NORMAL", "CONTROL", "USER_DEFINED", "CONTROL", "UNUSED"]
     assert values["tokenizer.chat_template"] == "{{ messages }}"
     assert (values["general.sampling.temp"], values["general.sampling.top_k"]) == (0.5, 20)
+
+
+def test_mistral_s_file_has_no_more_context_than_its_window(tmp_path):
+    assert written(tmp_path, TOKENIZER, "mistral")["llama.context_length"] == 5
 
 
 def word_level(_):
@@ -172,6 +176,10 @@ def test_a_tokenizer_that_llama_cpp_cannot_reproduce_is_refused_by_name(make, na
         ("llama", {"rope_scaling": Yarn(4.0, 16, beta_fast=2.0)}, "beta_fast 2.0"),
         ("qwen3", {"rope_scaling": Yarn(4.0, 16, truncate=False)}, "truncate False"),
         ("qwen3_moe-top1", {}, "norm_topk_prob"),
+        ("smollm3", {"rope_layers": (1, 0, 1, 0, 1)}, "no_rope_layers"),
+        ("olmo3", {"window_rope_theta": 9.0}, "rope_theta"),
+        ("olmo3", {"full_attention_every": 0}, "full attention"),
+        ("gemma3_text", {"rope_scaling": Yarn(4.0, 16, attention_factor=0.9)}, "attention_factor"),
     ],
 )
 def test_a_shape_that_llama_cpp_lacks_is_refused(variant, changes, named, tmp_path):

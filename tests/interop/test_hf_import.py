@@ -144,7 +144,7 @@ def test_only_the_tensor_that_is_asked_for_is_read(folder):
 @pytest.mark.parametrize(
     ("variant", "field", "value"),
     [
-        ("llama", "model_type", "mistral"),
+        ("llama", "model_type", "gemma2"),
         ("llama", "model_type", ["llama"]),
         ("llama", "hidden_act", "gelu"),
         ("llama", "attention_bias", True),
@@ -154,7 +154,7 @@ def test_only_the_tensor_that_is_asked_for_is_read(folder):
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_interleaved", True),
         ("llama", "sliding_window", 16),
-        ("llama", "rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
         ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 2.0}),
         ("llama", "rope_scaling", "yarn"),
         ("llama", "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),

@@ -1,6 +1,7 @@
 """Our GGUF files under the real llama.cpp, whose `llama-server` must be on PATH. It listens on loopback only."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -18,9 +19,10 @@ from argonne import export, finetune, load
 from argonne.data.chat.template import default_template, encode_chat_prompt
 from argonne.interop.saved_model import SavedModel
 from argonne.model.config import Yarn
+from argonne.model.gemma3 import GeGLU
 from tests.inference import spelling
 from tests.inference.models import reciting_model
-from tests.interop.models import IDS, logits_of, random_model
+from tests.interop.models import FAMILIES, IDS, gpt_of, logits_of, random_model
 from tests.interop.tiny_bases import byte_tokenizer, with_tokens
 from tests.interop.tokenizer_kinds import AWKWARD, KINDS
 from tests.runs import train
@@ -71,6 +73,11 @@ def serving(model, folder, dtype=None):
     return llama_server(folder / "m.gguf")
 
 
+def geglu_by_table(self, gate, up):
+    """llama.cpp's, whose GELU takes and gives fp16."""
+    return torch.nn.functional.gelu(gate.half().float(), approximate="tanh").half() * up
+
+
 def assert_same_ids(post, tokenizer):
     for text in AWKWARD:
         assert post("tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode_prompt(text), text
@@ -88,6 +95,8 @@ def test_each_kind_of_tokenizer_gives_our_ids(kind, tmp_path):
     tokenizer = KINDS[kind][0](tmp_path)
     with serving(random_model("llama", tokenizer, vocab_size=420), tmp_path) as post:
         assert_same_ids(post, tokenizer)
+        if kind == "gemma3":
+            assert post("detokenize", tokens=tokenizer.encode(AWKWARD[1]))["content"] == AWKWARD[1]
 
 
 @pytest.mark.parametrize(
@@ -101,19 +110,46 @@ def test_each_kind_of_tokenizer_gives_our_ids(kind, tmp_path):
         ("qwen3-yarn", {}, "fp32", 1e-4),
         ("llama", {"rope_scaling": Yarn(4.0, 16, attention_factor=0.9)}, "fp32", 1e-4),
         ("qwen3_moe", {}, "fp32", 1e-4),
+        ("mistral", {"window": 41}, "fp32", 1e-4),
+        ("smollm3", {"tie_embeddings": True}, "fp32", 1e-4),
+        ("olmo2", {}, "fp32", 1e-4),
+        ("olmo3", {}, "fp32", 1e-4),
+        ("gemma3_text", {"tie_embeddings": True}, "fp32", 2e-3),
+        ("gemma3_text", {"rope_scaling": Yarn(3.0, 16)}, "fp32", 2e-3),
+        ("gemma3_text", {"n_layer": 62, "query_scalar": 64}, "fp32", 2e-2),  # llama.cpp takes this for the 27B
         ("qwen3_moe", {"mlp_width": 32}, "q8_0", 0.3),
         ("gpt2", {}, "fp16", 0.03),
         ("qwen3", {}, "bf16", 0.2),
         ("llama", {}, "q8_0", 0.3),
     ],
 )
-def test_each_architecture_gives_our_probabilities(variant, changes, dtype, tolerance, tmp_path):
+def test_each_architecture_gives_our_probabilities(variant, changes, dtype, tolerance, tmp_path, monkeypatch):
     model, prompt = random_model(variant, byte_tokenizer(), **changes), IDS[:1, :40]
     with serving(model, tmp_path, dtype) as post:
         answer = post("completion", prompt=prompt[0].tolist(), n_predict=1, n_probs=304, grammar='root ::= "a"')
     theirs = {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
+    monkeypatch.setattr(GeGLU, "forward", geglu_by_table)
     ours = logits_of(model, prompt)[0, -1].log_softmax(-1)
     assert theirs == pytest.approx(dict(enumerate(ours.tolist())), abs=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_our_greedy_text(family, tmp_path):
+    """Past the window, but for Mistral, whose file has no more context than that."""
+    tokenizer = KINDS["gemma3" if family == "gemma3_text" else "llama3"][0](tmp_path)
+    model = random_model(
+        family, tokenizer, vocab_size=tokenizer.vocab_size, **{"window": 40} if family == "mistral" else {}
+    )
+    pieces = (tokenizer.decode([id_]) for id_ in range(tokenizer.vocab_size))
+    model.weights["head.output.weight"][[not re.fullmatch("[ a-z]+", piece) for piece in pieces]] = 0  # so it is text
+    ids = torch.tensor([tokenizer.encode_prompt("two  spaces")])
+    gpt, start = gpt_of(model), ids.shape[1]
+    while ids.shape[1] < 32 and ids[0, -1] != tokenizer.end_id:
+        ids = torch.cat([ids, gpt(ids)[0][:, -1:].argmax(-1)], dim=1)
+    with serving(model, tmp_path) as post:
+        answer = post("completion", prompt="two  spaces", n_predict=32 - start, temperature=0, return_tokens=True)
+    assert answer["tokens"] == ids[0, start:].tolist()
+    assert len(answer["tokens"]) > 10
 
 
 def test_each_of_six_stop_tokens_ends_generation(tmp_path):

@@ -46,7 +46,9 @@ def tune(base, folder, tokens=(), **options):
     gpt = gpt_of(model, tuning)
     shake(gpt.parameters())
     trained = trained_in(gpt)
-    write_adapter(folder, trained, model.config, tuning, model.tokenizer, str(base), fingerprint(original))
+    write_adapter(
+        folder, trained, model.config, tuning, model.tokenizer, str(base), fingerprint(original), original.multimodal
+    )
     return gpt, merge(model, trained, tuning, model.tokenizer)
 
 
@@ -66,6 +68,12 @@ def edit_settings(folder, **changes):
         ("llama", True, VOCAB, {"tokens": ("<a>", "<b>")}),
         ("llama", True, VOCAB + 7, {"tokens": ("<a>", "<b>")}),
         ("llama", False, VOCAB, {"unfreeze": ("lm_head", "layers.1.mlp"), "lora_targets": ("o_proj",)}),
+        ("mistral", False, VOCAB, {}),
+        ("smollm3", True, VOCAB, {}),
+        ("olmo2", False, VOCAB, {"unfreeze": ("*norm*",)}),
+        ("olmo3", False, VOCAB, {}),
+        ("gemma3_text", True, VOCAB, {"unfreeze": ("*norm*",)}),
+        ("gemma3_text", True, VOCAB, {"tokens": ("<a>",)}),
         ("gpt2", True, VOCAB, {}),
         ("gpt2", True, VOCAB, {"lora_targets": ("q_proj", "v_proj"), "tokens": ("<a>",)}),
         ("gpt2", False, VOCAB, {"lora_targets": ("k_proj", "mlp.c_proj"), "tokens": ("<a>",)}),

@@ -39,7 +39,11 @@ def save_base(folder, family="llama", tied=False, vocab=VOCAB, seed=0, layers=2)
         shape |= {"intermediate_size": 48, "head_dim": 8, "max_position_embeddings": 128}
     if family == "qwen3_moe":
         shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    ids = {"bos_token_id": VOCAB - 1, "eos_token_id": VOCAB - 1}
+    if family in ("mistral", "olmo3", "gemma3_text"):
+        shape["sliding_window"] = 5
+    if family == "smollm3":
+        shape["no_rope_layer_interval"] = 2
+    ids = {"pad_token_id": None, "bos_token_id": VOCAB - 1, "eos_token_id": VOCAB - 1}
     config = transformers.AutoConfig.for_model(family, vocab_size=vocab, tie_word_embeddings=tied, **shape, **ids)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -61,7 +65,7 @@ def load_stock(folder, vocab=None):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder)
-    if vocab and vocab > model.config.vocab_size:
+    if vocab and vocab > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(vocab, mean_resizing=False)
     return model
 

@@ -69,6 +69,23 @@ def llama2(folder):
     return edited(replace(tokenizer, definition=backend.to_str()), pre_tokenizer=None)
 
 
+def gemma3(folder):
+    """With no space before a text, a split that finds nothing, and runs of spaces and line ends as added tokens."""
+    backend = tokenizers.Tokenizer.from_str((tokenizer := sentencepiece(folder)).definition)
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("▁▁", "\n\n")])
+    return replace(tokenizer, definition=backend.to_str())
+
+
+def tekken(_):
+    upper, lower = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    words = [r"[^\r\n\p{L}\p{N}]?" + word for word in (f"{upper}*{lower}+", f"{upper}+{lower}*")]
+    regex = Regex("|".join([*words, r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"]))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return trained(pre_tokenizers.Split(regex, "isolated"), as_bytes, ignore_merges=True)
+
+
 KINDS = {  # how to make each in a folder, and llama.cpp's name for its pre-tokenizer
     "ours": (lambda _: train_tokenizer(AWKWARD * 2, 400), "qwen35"),
     "ours, in 0.2.0": (lambda _: train_tokenizer(AWKWARD * 2, 400, version=2), "gpt-2"),
@@ -79,4 +96,6 @@ KINDS = {  # how to make each in a folder, and llama.cpp's name for its pre-toke
     "qwen": (lambda _: edited(split_by_regex(""), normalizer={"type": "NFC"}), "qwen2"),
     "sentencepiece": (sentencepiece, None),
     "llama2": (llama2, None),
+    "gemma3": (gemma3, None),
+    "tekken": (tekken, "tekken"),
 }

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from argonne.batch import IGNORE, Batch
 from argonne.launch.worker import attach_to_supervisor
 from argonne.model.build import build_model, initial_value
-from argonne.model.config import EMBEDDING, ArgonneConfig
+from argonne.model.config import EMBEDDING, ArgonneConfig, Yarn
 from argonne.model.gpt import KVCache
 from argonne.model.tuning import Lora, Tuning
 from argonne.parallel.control import ControlGroup, destroy_groups, init_local
@@ -31,6 +31,12 @@ from tests.parallel.scenarios import MUON, V
 CPU, TIME, Z_LOSS = torch.device("cpu"), 32, 0.01
 # No degree divides the vocabulary. 2 divides the key heads, and 4 doesn't.
 MODERN = ArgonneConfig(51, TIME, 2, 4, 64, arch="modern", n_kv_head=2, mlp_width=64, qk_norm=True, tie_embeddings=True)
+
+
+def family(arch, **fields):
+    return replace(MODERN, arch=arch, qk_norm=None, **fields)
+
+
 MODELS = {
     "modern": MODERN,
     "one key head": replace(MODERN, n_kv_head=1, qkv_bias=True, tie_embeddings=False),
@@ -38,6 +44,11 @@ MODELS = {
     "experts": replace(MODERN, n_experts=4, experts_per_token=2),
     "idle experts": replace(MODERN, n_experts=8, experts_per_token=2),
     "fast": replace(MODERN, arch="fast", embedding_norm=True, tie_embeddings=False, window=9, full_attention_every=2),
+    "mistral": family("mistral", window=9),
+    "smollm3": family("smollm3", rope_layers=(1, 0)),
+    "olmo2": family("olmo2", n_kv_head=4),
+    "olmo3": family("olmo3", window=9, full_attention_every=2, rope_scaling=Yarn(4.0, 8)),
+    "gemma3": family("gemma3", window=9, full_attention_every=2, window_rope_theta=9.0, query_scalar=7),
     "lora": MODERN,
     "token rows": MODERN,
 }
@@ -65,11 +76,21 @@ QUICK = [
     case("experts", ep=2, tp=2, fsdp=True),
     case("idle experts", ep=4),
     case("fast", tp=2, cp=2),
+    case("olmo3", tp=2, cp=2),
     case("modern", fsdp=True, fsdp_group=2, micro_batch_size=1),
     case("modern", pp=2, schedule=V, cuts=(0, 1, 2, 4, 6)),  # the tip of the V is inside a block
     case("modern", pp=2, schedule=V, fsdp=True),
 ]
 SLOW = [
+    *(case(name, pp=2) for name in ("mistral", "smollm3", "olmo2", "olmo3", "gemma3")),
+    case("mistral", cp=2, fsdp=True),
+    case("smollm3", tp=2, cp=2),
+    case("olmo2", tp=2, fsdp=True, activation_checkpointing=True),
+    case("olmo3", tp=4),
+    case("olmo3", tp=2, pp=2, schedule="zero-bubble", compile=True),
+    case("olmo3", tp=2, fsdp=True, precision="bf16"),
+    case("gemma3", tp=2, cp=2),
+    case("gemma3", pp=2, schedule=V, fsdp=True),
     case("modern", cp=4),
     case("modern", pp=2, schedule=V, tp=2),
     case("one key head", pp=2, schedule=V, cp=2, fsdp=True),
