@@ -16,11 +16,12 @@ from tqdm import tqdm
 from argonne.console import format_bytes, is_interactive, log, plural, throttled
 from argonne.data.readers.base import format_of
 from argonne.data.readers.documents import no_documents
-from argonne.data.store.cache import hash_files, load_or_build, stamps_of
+from argonne.data.store.cache import hash_files, load_or_build, require_unchanged, stamps_of
 from argonne.data.store.checksums import DAMAGED, mark_damaged
 from argonne.data.store.executors import Executor
 from argonne.data.store.inputs import Input
 from argonne.data.store.merge import merge
+from argonne.data.store.migrations import released_store
 from argonne.data.store.parts import Part, divide
 from argonne.data.store.tokenize import estimate_size, id_type
 from argonne.data.store.tokens import IDS, TokenStore, keep_tokenizer
@@ -30,37 +31,53 @@ from argonne.errors import UserError
 from argonne.files import require_space
 from argonne.ownership import is_store_folder
 
+_JOBS = ".jobs"  # beside a store that is being written: the logs of its jobs, and the lock on all of the work
+
 
 def tokenize_text(source: Input, tokenizer: Tokenizer, cache: Path, executor: Executor | None = None) -> TokenStore:
     """Return the cached store for these files, options and tokenizer, first tokenizing what no shard has yet."""
     stamps = stamps_of(source.files)
     whole = Part(stamps, hash_files(source.files, cache), source.reading, tokenizer.fingerprint)
     folder = TokenStore.place(cache, whole.key)
-    logs = folder.with_suffix(".jobs")
 
     def build() -> None:
-        parts = divide(whole, tokenizer, cache)
-        places = [TokenStore.place(cache, part.key) for part in parts]
-        if folder.exists():  # it is damaged, and so may any shard be
-            for place in places:
-                mark_damaged(place)
-        missing = {place: part for place, part in zip(places, parts, strict=True) if not _is_written(place)}
-        texts = {place: part for place, part in missing.items() if not part.in_place}
-        if len(texts) < len(missing):
-            log(f"indexing the token files of {source.name} into {folder}. Their ids are read in place.")
-        if missing:
-            with _reported(source, tokenizer, folder, texts, parts) if texts else nullcontext():
-                largest_first = sorted(missing.values(), key=lambda part: -part.size)
-                (executor or Executor()).run(_Writer(largest_first, tokenizer, cache), len(missing), logs)
-        names = [part.files for part in parts]
-        join = partial(merge, list(map(TokenStore, places)), names, cache, link=not is_store_folder(cache))
+        released = source.reading.version >= 3 and released_store(whole, tokenizer, cache)
+        if released:
+            shards = [released]
+            names: list[Sequence] = [whole.files if len(whole.files) == 1 else [None]]
+        else:
+            parts = divide(whole, tokenizer, cache)
+            shards = _write_shards(source, parts, tokenizer, folder, executor or Executor())
+            names = [part.files for part in parts]
+        require_unchanged(stamps)
+        join = partial(merge, shards, names, cache, link=not is_store_folder(cache))
         TokenStore.cached(cache, whole.key, join)  # a single shard is the store already
 
-    store = load_or_build(logs, lambda _: TokenStore.verified(folder), build)
+    store = load_or_build(folder.with_suffix(_JOBS), lambda _: TokenStore.verified(folder), build)
     if not store.manifest.counts.documents:
         raise no_documents(source.name, source.reading)
     keep_tokenizer(tokenizer, folder)
     return store
+
+
+def _write_shards(
+    source: Input, parts: list[Part], tokenizer: Tokenizer, folder: Path, executor: Executor
+) -> list[TokenStore]:
+    """Each part's shard, for the store that goes in `folder`."""
+    cache = folder.parents[1]
+    places = [TokenStore.place(cache, part.key) for part in parts]
+    if folder.exists():  # it is damaged, and so may any shard be
+        for place in places:
+            mark_damaged(place)
+    missing = {place: part for place, part in zip(places, parts, strict=True) if not _is_written(place)}
+    texts = {place: part for place, part in missing.items() if not part.in_place}
+    if len(texts) < len(missing):
+        log(f"indexing the token files of {source.name} into {folder}. Their ids are read in place.")
+    if missing:
+        largest_first = sorted(missing.values(), key=lambda part: -part.size)
+        with _reported(source, tokenizer, folder, texts, parts) if texts else nullcontext():
+            executor.run(_Writer(largest_first, tokenizer, cache), len(missing), folder.with_suffix(_JOBS))
+    return list(map(TokenStore, places))
 
 
 @dataclass(frozen=True)
