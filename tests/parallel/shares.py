@@ -109,7 +109,7 @@ def feeding(control, folder):
             batches.close()
         results[f"streaming {streaming}"] = {
             "steps": [[own.rows.targets.tolist(), own.batch_size, own.labelled, after] for own, after in steps],
-            "read": int(sum(call.args[1].stop - call.args[1].start for call in reading.call_args_list)),
+            "read": sum(call.args[1].stop - call.args[1].start for call in reading.call_args_list),
         }
     with patch.object(type(corpus), "steps", _broken_stream):
         try:

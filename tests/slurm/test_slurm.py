@@ -13,6 +13,7 @@ import pytest
 
 from argonne.checkpoint.format import list_checkpoints
 from argonne.training.run_dir import RunState
+from tests.data.store import jobs
 from tests.interop import hub_server
 from tests.launch import stand_ins
 from tests.runs import as_arguments
@@ -198,3 +199,11 @@ def test_a_command_in_a_shell_of_srun_pty_is_told_how_to_use_both_nodes(run):
     refusal, _, remedy = run.output.partition("exit 2\n")
     assert "in a shell of srun --pty" in refusal and "--overlap" in refusal
     assert code == 0 and "Finished 1 steps" in remedy, run.output
+
+
+def test_one_job_and_three_on_slurm_prepare_the_same_batches(slurm, tmp_path):
+    flags = "--executor", "slurm", "--executor-args"
+    jobs.check_executor(tmp_path, slurm.environment, *flags, "partition=all", "time=7", "cpus_per_task=2")
+    assert "TimeLimit=00:07:00" in slurm("scontrol", "show", "job")
+    refused = jobs.run(tmp_path, slurm.environment, "other", *flags, "partition=none")
+    assert refused.returncode == 2 and "sbatch refused the jobs" in refused.stderr
