@@ -14,12 +14,13 @@ from argonne.data.tokenizer.files import save_tokenizer
 from argonne.data.tokenizer.train import train_tokenizer
 from argonne.files import remove
 from tools.bench import ours
-from tools.bench.measure import count_rounds, in_turns, run_job
+from tools.bench.measure import cores, count_rounds, in_turns, run_job
 from tools.bench.table import Figure, ratio, section, table
 
 VOCAB_SIZE = 8192
 DOCUMENT_CHARS = 4000
 WARMUP_STEPS = 5
+FILES = 16
 
 Results = list[dict[str, Any]]
 
@@ -32,16 +33,21 @@ def run(text: Path, work: Path, quick: bool) -> str:
         small, large, whole = folder / "small.jsonl", folder / "large.jsonl", folder / "small.txt"
         for path, length in {small: size, large: 10 * size, whole: size}.items():
             write_corpus(path, varied_documents(source, length))
+        write_files(folder / "files", varied_documents(source, size), FILES)
         save_tokenizer(train_tokenizer([source], VOCAB_SIZE), folder / "tokenizer")
         contestants = {
             "bare encode_batch_fast": partial(_job, "bare", small),
             "prepare, JSON Lines": partial(_prepare, small),
             "prepare, one text file": partial(_prepare, whole),
+            f"prepare, {FILES} files": partial(_prepare, folder / "files"),
+            f"the same with --jobs {cores()}": partial(_prepare, folder / "files", jobs=cores()),
+            "datatrove, JSON Lines": partial(_prepare, small, "datatrove"),
         }
         results = in_turns(contestants, rounds)
         larger = in_turns({"prepare, ten times the text": partial(_prepare, large)}, 1).popitem()[1]
         growth = _growth({size: results["prepare, JSON Lines"], 10 * size: larger}, 1 if quick else 5)
-        return section("Preparing data", _speed(results, size), growth, _streaming(small, rounds, quick))
+        shards = _many_shards(folder, source, size, quick)
+        return section("Preparing data", _speed(results, size), growth, shards, _streaming(small, rounds, quick))
 
 
 def varied_documents(source: str, size: int) -> Iterator[str]:
@@ -64,15 +70,22 @@ def write_corpus(path: Path, documents: Iterator[str]) -> None:
         )
 
 
+def write_files(folder: Path, documents: Iterator[str], count: int) -> None:
+    folder.mkdir()
+    texts = list(documents)
+    for index in range(count):
+        write_corpus(folder / f"{index:05}.jsonl", iter(texts[index::count]))
+
+
 def _job(task: str, data: Path, **more: object) -> dict[str, Any]:
     return run_job(
         "tools.bench.prepare_job", {"task": task, "data": data, "tokenizer": data.parent / "tokenizer", **more}
     )
 
 
-def _prepare(data: Path) -> dict[str, Any]:
+def _prepare(data: Path, task: str = "prepare", **more: object) -> dict[str, Any]:
     remove(cache := data.with_name(f"{data.name}.cache"))
-    return _job("prepare", data, cache=cache)
+    return _job(task, data, cache=cache, **more)
 
 
 def _figure(results: Results, name: str, scale: float = 1.0) -> Figure:
@@ -101,6 +114,22 @@ def _growth(prepared: dict[int, Results], rounds: int) -> str:
         rows[name] = [_figure(runs, "seconds", 1e3) for runs in in_turns(contestants, rounds).values()]
     cells = [[name, f"{small:,.1f}", f"{large:,.1f}", ratio(large, small)] for name, (small, large) in rows.items()]
     return table(["JSON Lines", *map(format_bytes, prepared), "growth"], cells)
+
+
+def _many_shards(folder: Path, source: str, size: int, quick: bool) -> str:
+    shards = 20 if quick else 10_000
+    contestants = {}
+    for length in (size, 10 * size):
+        data = folder / f"shards-{length}"
+        write_files(data, varied_documents(source, length), shards)
+        store = Path(_prepare(data, shards=shards)["store"])
+        contestants[f"{shards:,} shards, {format_bytes(length)}"] = partial(_job, "first_batch", store, resume=False)
+    results = in_turns(contestants, 1 if quick else 5)
+    rows = [
+        [name, f"{_figure(runs, 'seconds', 1e3):,.0f}", f"{_figure(runs, 'peak_memory', 1e-6):,.0f}"]
+        for name, runs in results.items()
+    ]
+    return table(["a store of", "to first batch, ms", "peak memory, MB"], rows)
 
 
 def _streaming(data: Path, rounds: int, quick: bool) -> str:

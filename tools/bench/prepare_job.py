@@ -10,6 +10,8 @@ import tokenizers
 
 from argonne.data.corpus import prepare_corpus
 from argonne.data.options import DataOptions
+from argonne.data.store import parts
+from argonne.data.store.executors import Executor
 from tools.bench.measure import peak_memory, serve
 
 BARE_BATCH = 1000
@@ -28,9 +30,25 @@ def bare(job: dict[str, Any]) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - start}
 
 
-def prepare(job: dict[str, Any]) -> dict[str, Any]:
+def datatrove(job: dict[str, Any]) -> dict[str, Any]:
+    """Time datatrove's reader and tokenizer in this process, without the shuffling that it does by default."""
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    data = Path(job["data"])
+    reader = JsonlReader(str(data.parent), glob_pattern=data.name, recursive=False)
+    definition = str(Path(job["tokenizer"], "tokenizer.json"))
+    writer = DocumentTokenizer(job["cache"], definition, eos_token="<|end_of_text|>", shuffle_documents=False)
     start = time.perf_counter()
-    corpus, _ = prepare_corpus(DataOptions(data=(job["data"],), tokenizer=job["tokenizer"], cache_dir=job["cache"]))
+    writer.run(reader.run())
+    return {"seconds": time.perf_counter() - start}
+
+
+def prepare(job: dict[str, Any]) -> dict[str, Any]:
+    parts.UNGROUPED_FILES = job.get("shards", parts.UNGROUPED_FILES)  # so that tiny files stand for large ones
+    options = DataOptions(data=(job["data"],), tokenizer=job["tokenizer"], cache_dir=job["cache"])
+    start = time.perf_counter()
+    corpus, _ = prepare_corpus(options, executor=Executor(job.get("jobs")))
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "peak_memory": peak_memory(), "store": getattr(corpus.sources[0], "folder", None)}
 
@@ -42,11 +60,11 @@ def first_batch(job: dict[str, Any]) -> dict[str, Any]:
     sequences = corpus.sequences_per_epoch(BLOCK_SIZE) - 1
     cursor = {"sources": [{"rows": sequences, "tokens": sequences * BLOCK_SIZE}]} if job["resume"] else None
     next(corpus.batches(tokenizer, BLOCK_SIZE, BATCH_SIZE, 0, cursor))
-    return {"seconds": time.perf_counter() - start}
+    return {"seconds": time.perf_counter() - start, "peak_memory": peak_memory()}
 
 
 def main(job: dict[str, Any]) -> dict[str, Any]:
-    return {"bare": bare, "prepare": prepare, "first_batch": first_batch}[job["task"]](job)
+    return {"bare": bare, "datatrove": datatrove, "prepare": prepare, "first_batch": first_batch}[job["task"]](job)
 
 
 if __name__ == "__main__":
