@@ -231,6 +231,8 @@ def _from_merges(folder: Path) -> str:
     if settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         return _convert(folder / "vocab.json", "AutoTokenizer").to_str()
     vocabulary = read_json(folder / "vocab.json")  # the library's own reader takes no BOM and no blank line
+    if not all(type(id_) is int for id_ in vocabulary.values()):
+        raise UserError(f"{folder / 'vocab.json'} must give each token a whole number as its id.")
     lines = _read_text(folder / "merges.txt").splitlines()
     merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
     try:

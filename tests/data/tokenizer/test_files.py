@@ -95,6 +95,13 @@ def test_vocab_and_merges_as_editors_save_them(name, saved, folder):
     assert load_tokenizer(folder) == clean
 
 
+def test_a_vocabulary_without_ids_is_refused(folder):
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "vocab.json", a="7")
+    with pytest.raises(UserError, match="whole number"):
+        load_tokenizer(folder)
+
+
 def test_two_begin_tokens_are_refused(folder):
     wrap_texts(folder, f"{BEGIN} {END} $A")
     with pytest.raises(UserError, match="2 tokens before"):
