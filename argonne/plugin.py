@@ -21,6 +21,8 @@ import cloudpickle
 from argonne.errors import UserError
 from argonne.oom import oom_message
 
+OPTIMIZER_SETTINGS = ("optimizer", "weight_decay", "beta1", "beta2", "embedding_lr")  # idle beside `make_optimizer`
+
 _MODULE = "argonne_plugin"  # a plugin file's `__name__`
 
 
@@ -170,7 +172,7 @@ def reported(what: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if oom_message(error):
             raise
         raise UserError(f"{what} failed: {describe_error(error)}") from error

@@ -41,6 +41,7 @@ RUN = (
     "checkpoint-every checkpoint-minutes keep-checkpoints shard-above rollback-spikes time-limit hang-timeout "
     "max-restarts on-exit track push-to-hub push-checkpoints public cuda-graphs deterministic profile eval-tasks "
     "batch-tokens embedding-lr small-head-init branch-from yarn plugin z-loss keep-every "
+    "log-layers skip-steps "
     "plugin-args window full-attention-every embedding-norm fsdp-group network gpus-per-node"
 )
 FLAGS = {

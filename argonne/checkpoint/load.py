@@ -33,6 +33,7 @@ from argonne.interop.peft import is_adapter, open_adapter
 from argonne.interop.saved_model import SavedModel, grow_vocabulary, merge
 from argonne.oom import oom_message
 from argonne.ownership import is_checkpoint, is_export, is_ours
+from argonne.plugin import OPTIMIZER_SETTINGS
 
 Checksummer = Callable[[list[Path]], list[int]]
 
@@ -279,9 +280,14 @@ def keep_origin(origin: Origin, run: Path) -> None:
 def card_facts(checkpoint: Checkpoint) -> CardFacts:
     """The facts for a model card. A step is evaluated after it is saved, so those figures come from the run's logs."""
     header = checkpoint.header
-    entries = [entry for entry in read_log(checkpoint.path.parent, "metrics") if "elapsed_s" in entry]
+    logged = read_log(checkpoint.path.parent, "metrics", header.metrics.get("step", header.step), header.step)
+    entries = [entry for entry in logged if "elapsed_s" in entry]
     metrics = {key: value for key, value in header.metrics.items() if not key.startswith(("val_", "sources"))}
     same_run = not metrics or any(entry["elapsed_s"] == metrics.get("elapsed_s") for entry in entries)
     if same_run:  # a checkpoint may have been copied beside other logs
         metrics |= latest(entry for entry in entries if entry["step"] == header.step)
-    return CardFacts(header.settings, metrics, header.origin.source if header.origin else None)
+    settings = header.settings
+    if header.plugin and "make_optimizer" in header.plugin.functions:  # a release stored the idle settings too
+        settings = settings | dict.fromkeys(OPTIMIZER_SETTINGS)
+        settings["optimizer"] = f"make_optimizer in {Path(header.plugin.name).name}"
+    return CardFacts(settings, metrics, header.origin.source if header.origin else None)

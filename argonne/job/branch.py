@@ -99,10 +99,19 @@ def with_cool_down(recipe: Recipe, parent: StoredRun, changes: Flags) -> Recipe:
             f"{path} is at step {step}, after {progress.tokens:,} tokens, so the branch has nothing left to "
             f"train. Give a larger {flag_name(length)}, which counts from the parent's start."
         )
+    if recipe.steps != old.steps:  # else the schedule is the parent's, step for step
+        recipe = _by_tokens(recipe, old, step)
     if _is_decaying(recipe, step) and not _is_decaying(old, step) and "decay_share" not in changes:
-        recipe = replace(recipe, decay_share=1 - step / recipe.steps)
+        recipe = replace(recipe, decay_share=(recipe.steps - step) / (recipe.steps - recipe.step_shift))
     log(f"Branching from {path}. The lr goes {parent.describe_lr(recipe)}.")
     return recipe
+
+
+def _by_tokens(recipe: Recipe, old: Recipe, step: int) -> Recipe:
+    """Count the parent's part of the schedule in the branch's batches. wsd's shares are of the whole run."""
+    start = recipe.warmup_steps if recipe.lr_schedule in ("linear", "cosine") else 0
+    taken = max(0, step - start - old.step_shift)
+    return replace(recipe, step_shift=old.step_shift + taken * (1 - old.step_tokens / recipe.step_tokens))
 
 
 def _is_decaying(recipe: Recipe, step: int) -> bool:

@@ -32,7 +32,7 @@ def as_begun(flags: Flags, out: Path) -> Flags:
 def as_its_release_wrote(settings: Flags) -> Flags:
     """The settings that are flags, less those that the run's recipe lacks, so that `as_begun` knows it again."""
     unused = [name for name in _later_switches(settings["recipe_version"]) if not settings[name]]
-    hidden = {*unused, "recipe_version", "embedding_lr_multiple"}
+    hidden = {*unused, "recipe_version", "embedding_lr_multiple", "step_shift"}
     return {name: value for name, value in settings.items() if name not in hidden}
 
 

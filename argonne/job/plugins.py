@@ -12,8 +12,8 @@ from argonne.errors import UserError
 from argonne.job.run import Run
 from argonne.job.stored import StoredRun
 from argonne.model.config import ArgonneConfig
-from argonne.plugin import Plugin, PluginRecord, reported, split_args
-from argonne.settings.flags import Flags
+from argonne.plugin import OPTIMIZER_SETTINGS, Plugin, PluginRecord, reported, split_args
+from argonne.settings.flags import Flags, flag_name, is_a_run_s_settings
 
 _WORKER_MODULES = ("argonne.model.", "argonne.kernels.", "argonne.parallel.", "argonne.training.")
 
@@ -84,6 +84,18 @@ def attach_plugin(run: Run, plugin: Plugin | None) -> None:
         _refuse_unsupported(run)
         _try_edit(run, run.plugin)
     refuse_patched_classes()
+
+
+def refuse_idle_flags(flags: Flags, stored: StoredRun | None) -> None:
+    """Call this if the plugin has its own optimizer. A stored run's command and its config.yaml may repeat them."""
+    if is_a_run_s_settings(flags) and "optimizer" in flags:
+        return
+    before = vars(stored.state.recipe) if stored else {}
+    for name in OPTIMIZER_SETTINGS:
+        if name in flags and flags[name] != before.get(name):
+            raise UserError(
+                f"{flag_name(name)} has no effect on the plugin's make_optimizer. Drop it, and set it there."
+            )
 
 
 def _compare(stored: StoredRun, plugin: Plugin | None) -> tuple[str, ...]:

@@ -37,7 +37,7 @@ def push_finished(options: SupervisionOptions, out: Path, step: int, with_checkp
         return
     from argonne.interop.upload import CheckpointUploader, Pushed, push_folder
 
-    loss = latest(read_log(out, "metrics")).get("val_loss")
+    loss = latest(read_log(out, "metrics", step)).get("val_loss")
     message = f"Step {step}: validation loss {format_loss(loss)}"
     last = list_checkpoints(out)[step]
     branch = options.push_checkpoints

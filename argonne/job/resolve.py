@@ -22,14 +22,14 @@ from argonne.job.branch import begin_branch
 from argonne.job.data import count_leaks, warn_of_repeats
 from argonne.job.migrations import as_its_release_wrote
 from argonne.job.plan import plan_run
-from argonne.job.plugins import attach_plugin
+from argonne.job.plugins import attach_plugin, refuse_idle_flags
 from argonne.job.pushes import check_pushes, push_finished
 from argonne.job.run import Run, resolve_run
 from argonne.job.summary import calibrated, dry_run_json, dry_run_text, summary
 from argonne.job.time_limit import deadline, parse_duration
 from argonne.planner.hardware import Hardware
 from argonne.planner.plan import Plan
-from argonne.plugin import Plugin
+from argonne.plugin import OPTIMIZER_SETTINGS, Plugin
 from argonne.settings.flags import Flags, given, group, only
 from argonne.settings.options import (
     FinetuneOptions,
@@ -88,6 +88,8 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
 
     run = resolve_run(given(options), isinstance(options, FinetuneOptions), hardware)
     attach_plugin(run, command.plugin)
+    if run.plugin and run.plugin.unbound.make_optimizer:
+        refuse_idle_flags(given(options), run.stored)
     step = run.progress.step
     state = RunState.read(out) if out.is_dir() else None
     model = run.stored.checkpoint.path if run.stored and run.edit else out / "final"
@@ -166,6 +168,8 @@ def _settings(run: Run, plan: Plan) -> Flags:
         settings["plugin"] = run.plugin.name
         if run.plugin.args:
             settings["plugin_args"] = run.plugin.args
+        if run.plugin.unbound.make_optimizer:
+            settings = {name: value for name, value in settings.items() if name not in OPTIMIZER_SETTINGS}
     settings |= only(MachineOptions, given(plan) | {"pp_schedule": plan.schedule})
     del settings["device"]
     return json.loads(json.dumps(as_its_release_wrote(settings)))  # tuples become lists
@@ -191,7 +195,7 @@ def _intervals(run: Run) -> Flags:
 
 def _elapsed(run: Run, out: Path) -> float:
     """The steps after the last checkpoint are taken again, but their time has been spent."""
-    logged = [entry["elapsed_s"] for entry in read_log(out, "metrics") if run.stored]
+    logged = [entry["elapsed_s"] for entry in read_log(out, "metrics", run.progress.step) if run.stored]
     return max([run.progress.elapsed_s, *logged])
 
 

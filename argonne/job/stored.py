@@ -21,6 +21,7 @@ from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, giv
 from argonne.settings.options import IntervalOptions, ModelOptions, OptimizationOptions, sources_of
 from argonne.training.job import Progress, TrainState
 from argonne.training.recipe import Recipe, rescaled_batch_size
+from argonne.training.skipped_steps import first_trained, step_range
 
 if TYPE_CHECKING:
     from argonne.checkpoint.load import Checkpoint
@@ -49,11 +50,21 @@ def find_stored_run(flags: Flags, finetune: bool, may_resume: bool) -> "StoredRu
         raise UserError(f"{out} holds a finished model but no checkpoint to go on from. Use another --out.")
     if "branch_from" not in flags:
         return None
-    from argonne.checkpoint.load import Checkpoint, locate, verify
+    from argonne.checkpoint.load import Checkpoint, locate, newest_checkpoint, verify
 
     source = flags["branch_from"]
     found = locate(source, check=False)
+    if isinstance(found, Path) and not found.exists() and "config" in flags:  # the parent has pruned it
+        own_copy = Path(flags["config"]).expanduser().with_name(found.name)
+        if own_copy in list_checkpoints(own_copy.parent).values():
+            found = locate(own_copy, check=False)
     if isinstance(found, Checkpoint):
+        folder = found.path.parent
+        if folder == Path(source).expanduser():
+            trained = _first_trained(flags, found)
+            if trained:
+                found = newest_checkpoint(folder, before=trained, resuming=False) or found
+            flags["branch_from"] = str(found.path)  # config.yaml must name this step, whatever the parent does next
         return StoredRun(verify(found), finetune, branching=True)
     if not found.exists():
         raise UserError(f"--branch-from {source} does not exist. Give a checkpoint, or a run's folder.")
@@ -61,6 +72,17 @@ def find_stored_run(flags: Flags, finetune: bool, may_resume: bool) -> "StoredRu
         f"--branch-from needs a checkpoint with its optimizer's state, and {source} has none. "
         f"To start from weights alone, use {_weights_flag(finetune)}."
     )
+
+
+def _names_checkpoint(given: str, stored: str) -> bool:
+    """Whether `given` is that checkpoint or its run's folder. They are compared by name, since they may be gone."""
+    checkpoint = Path(stored).expanduser()
+    return Path(given).expanduser().resolve() in (checkpoint.resolve(), checkpoint.parent.resolve())
+
+
+def _first_trained(flags: Flags, checkpoint: "Checkpoint") -> int | None:
+    header = checkpoint.header
+    return first_trained(flags.get("skip_steps", ()), header.settings.get("skip_steps", ()), header.step)
 
 
 def _weights_flag(finetune: bool) -> str:
@@ -120,7 +142,24 @@ class StoredRun:
             changes.pop("revision", None)
         if not self.branching:
             self._drop_missing_data(changes)
+        if "skip_steps" in changes:
+            changes["skip_steps"] = self._with_past_skips(changes)
         return changes
+
+    def _with_past_skips(self, changes: Flags) -> tuple[str, ...]:
+        """The given ranges replace only those that are still to come."""
+        trained = _first_trained(changes, self.checkpoint)
+        if trained:
+            remedy = "No earlier one is left, so start a new run"
+            if min(list_checkpoints(self.folder), default=trained) < trained:
+                remedy = f"To go on from an earlier one, give --branch-from {self.folder}"
+            raise UserError(
+                f"--skip-steps has step {trained}, which {self.checkpoint.path} is trained on already. {remedy}, "
+                "with that --skip-steps and another --out."
+            )
+        step = self.state.progress.step
+        past = [text for text in self.settings.get("skip_steps", ()) if step_range(text).start <= step]
+        return tuple(dict.fromkeys([*past, *changes["skip_steps"]]))
 
     def _compare_settings(self, asked: Flags) -> None:
         header = self.checkpoint.header
@@ -138,8 +177,7 @@ class StoredRun:
                 continue
             if before is None:
                 self.refuse(f"no {flag_name(name)}")
-            # A parent is compared by name, since it may be gone.
-            if name != "branch_from" or os.path.realpath(value) != os.path.realpath(str(before)):
+            if name != "branch_from" or not _names_checkpoint(value, before):
                 self.refuse(f"{flag_name(name)} {before}, not {value}")
 
     def _compare_method(self, flags: Flags) -> None:

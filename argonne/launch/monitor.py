@@ -174,7 +174,7 @@ class Monitor:
             log(f"Stopped after step {outcome.step} of {job.recipe.steps}. Run the same command to go on.")
         if outcome.status != "finished":
             return
-        last = latest(read_log(out, "metrics"))
+        last = latest(read_log(out, "metrics", outcome.step))
         print(f"Finished {outcome.step} steps in {format_duration(last['elapsed_s'])}: {_validation(last)}.")
         command = f"python -m argonne.generate {shlex.quote(job.out)}"
         if job.data.kind == "conversations":

@@ -50,7 +50,8 @@ def supervise(job: Job, options: SupervisionOptions, stop_requested: Callable[[]
                 remove_temporaries(job.folder)
             if monitor.outcome:  # all is saved, so a failure on the way out costs nothing
                 return monitor.outcome
-            assert failure is not None
+            if failure is None:
+                raise RunFailed("the workers exited before the run's end. To stop it, call sys.exit(0) in on_step.")
 
             state = RunState.read(job.folder)  # the workers may have changed the plan
             job, cause = recover(job.with_plan(state.plan) if state else job, failure)

@@ -28,6 +28,7 @@ _SECTIONS = {
     "elapsed_s": "speed/elapsed_s",
     "peak_memory": "memory/peak_bytes",
     "expert_load": "expert_load",
+    "layers": "layers",
     "sources": "sources",
     "tasks": "tasks",
 }

@@ -10,6 +10,7 @@ from argonne.errors import UserError
 from argonne.planner.plan import DEGREES
 from argonne.records import from_settings, reject_unknown
 from argonne.settings.yaml_file import read_yaml
+from argonne.training.skipped_steps import step_range
 
 T = TypeVar("T")
 Flags = dict[str, Any]
@@ -70,7 +71,16 @@ def from_mapping(cls: type, values: Mapping[Any, Any]) -> Flags:
         flags["plugin_args"] = [f"{key}={value}" for key, value in flags["plugin_args"].items()]
     if isinstance(flags.get("time_limit"), int | float):  # seconds
         flags["time_limit"] = str(flags["time_limit"])
+    if "skip_steps" in flags:
+        flags["skip_steps"] = _as_ranges(flags["skip_steps"])
     return given(group(cls, flags))
+
+
+def _as_ranges(steps: Any) -> Any:
+    """In Python, a step may be a number."""
+    if isinstance(steps, list | tuple | range):
+        return list(map(_as_ranges, steps))
+    return str(steps) if isinstance(steps, int) else steps
 
 
 def with_config(cls: type, flags: Flags) -> Flags:
@@ -83,6 +93,8 @@ def with_config(cls: type, flags: Flags) -> Flags:
             _check_text(name, item)
         if type(value) in (int, float):
             _check_number(name, value)
+    for text in flags.get("skip_steps", ()):
+        step_range(text)
     return flags
 
 

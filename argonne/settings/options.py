@@ -153,6 +153,8 @@ class IntervalOptions:
 
     log_every: Given[int] = None
     """Write an entry to metrics.jsonl."""
+    log_layers: Given[bool] = None
+    """Add each block's weight, gradient and update norms and its output's RMS to each entry."""
     eval_every: Given[int] = None
     """Score the validation data, and the --eval-tasks."""
     eval_tasks: Annotated[Given[tuple[str, ...]], arg(metavar="TASK...")] = None
@@ -173,6 +175,8 @@ class IntervalOptions:
     """A checkpoint of more bytes than this stays a folder of shards. Default: 8G."""
     rollback_spikes: Given[bool] = None
     """Roll back after a lasting loss spike, rather than only warn."""
+    skip_steps: Annotated[Given[tuple[str, ...]], arg(metavar="FIRST-LAST...")] = None
+    """Pass over these steps' batches, such as 154-157. The other steps keep theirs."""
 
 
 @dataclass(frozen=True)

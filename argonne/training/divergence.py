@@ -1,7 +1,7 @@
 """Loss scaling, and detecting a run that diverges. Every rank sees the same numbers, and so decides alike."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SKIPS_BEFORE_ROLLBACK = 3
 MAX_ROLLBACKS = 3
@@ -38,6 +38,7 @@ class SpikeDetector:
     high_steps: int = 0  # in a row
     rollbacks: int = 0
     rolled_back_at: int = 0
+    spike: list[tuple[int, float]] = field(default_factory=list)  # the high steps and their losses, until logged
 
     @property
     def bad_steps(self) -> int:
@@ -48,6 +49,7 @@ class SpikeDetector:
         self.skips = 0
         if self.seen >= SPIKE_STEPS and loss > self.mean + max(0.5, 4 * math.sqrt(self.variance)):
             self.high_steps += 1
+            self.spike.append((step, loss))
             return
         noise = (loss - self.last) ** 2 / 2 if self.seen else 0.0
         self.high_steps = 0

@@ -34,6 +34,8 @@ class Intervals:
     shard_above: int
     rollback_spikes: bool
     keep_every: int = 0
+    log_layers: bool = False
+    skip_steps: tuple[str, ...] = ()
 
     def is_milestone(self, step: int) -> bool:
         return self.keep_every > 0 and step % self.keep_every == 0
@@ -50,6 +52,7 @@ class Progress:
     loss_scale: LossScale | None = None
     health: SpikeDetector = field(default_factory=SpikeDetector)
     epoch_zero: float = 0.0  # the step from which --epochs counts, which a branch with other data or batches moves
+    worst: dict[str, float] = field(default_factory=dict)  # `loss_max` and `grad_norm_max`, since the last log entry
 
 
 @dataclass(frozen=True)

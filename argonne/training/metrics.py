@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest
+from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest, read_log
 from argonne.errors import UserError
 from argonne.files import write_text
 from argonne.planner.simulator import Span
@@ -18,7 +18,7 @@ from argonne.training.run_dir import append_log, rewind_log, write_plan
 _RESERVED = {
     "step", "loss", "lr", "grad_norm", "peak_memory", "idle", "tokens", "labelled_tokens", "tokens_per_s", "tflops",
     "mfu", "loss_scale", "expert_load", "elapsed_s", "val_loss", "val_ppl", "val_bpb", "sources", "tasks", "causal",
-    "val_bytes", "val_text", "gpus",
+    "val_bytes", "val_text", "gpus", "loss_max", "grad_norm_max", "layers",
 }
 # fmt: on
 
@@ -68,14 +68,15 @@ class MetricsLogger:
         if not self._writes:
             return False, False
         out = self._job.folder
-        metrics = rewind_log(out, "metrics", step or -1)  # step 0's may be of another model, which was never saved
-        samples = rewind_log(out, "samples", step)
+        intervals = self._job.intervals
+        rewind_log(out, "metrics", step or -1)  # step 0's may be of another model, which was never saved
+        rewind_log(out, "samples", step)
         rewind_log(out, "events", math.inf)  # they did happen, so they all stay
         self._pipe.send("rewind", step=step)
+        metrics = read_log(out, "metrics", step - max(intervals.log_every, intervals.eval_every))
         self.latest = latest(metrics)
         evaluated = any(entry["step"] == step and "val_loss" in entry for entry in metrics)
-        sampled = any(entry["step"] == step for entry in samples)
-        return evaluated, sampled
+        return evaluated, bool(read_log(out, "samples", step))
 
     def count_step(self, step: int, loss: float, seconds: float) -> None:
         self.step = step
@@ -96,6 +97,7 @@ class MetricsLogger:
             "loss": result.loss,
             "lr": result.lr,
             "grad_norm": result.grad_norm,
+            **progress.worst,
             "peak_memory": peak_memory,
             "idle": bubbles,
             "tokens": progress.tokens,
@@ -132,7 +134,7 @@ class MetricsLogger:
         self._pipe.beat(patient=True)  # new shapes may need compiling
 
     def log_timelines(self, step: int, timelines: list[list[Span]]) -> None:
-        if self._writes:
+        if self._writes and any(timelines):  # there are none if every step so far was skipped
             spans = [[span._asdict() for span in timeline] for timeline in timelines]
             stored = {"format": TIMELINE_FORMAT, "step": step, "workers": spans}
             write_text(self._job.folder / "timeline.json", json.dumps(stored))

@@ -31,7 +31,8 @@ class Recipe:
     seed: int
     embedding_lr: float | None = None  # None is `embedding_lr_multiple` times `lr`
     z_loss: float = 0.0
-    embedding_lr_multiple: float = 1.0  # this and the version are no flags
+    embedding_lr_multiple: float = 1.0  # this and those below are no flags
+    step_shift: float = 0.0  # the steps that a branch's ancestors took, less what their tokens come to in its batches
     recipe_version: int = RECIPE_VERSION
 
     @property
@@ -42,10 +43,10 @@ class Recipe:
     def decay_start(self) -> int:
         """The last step at the peak lr."""
         if self.lr_schedule == "wsd":
-            return max(self.warmup_steps, self.steps - round(self.decay_share * self.steps))
+            return max(self.warmup_steps, self.steps - round(self.decay_share * (self.steps - self.step_shift)))
         if self.lr_schedule == "constant":
             return self.steps
-        return self.warmup_steps
+        return self.warmup_steps + round(self.step_shift)
 
     def is_embedding(self, name: str, tables: Collection[str]) -> bool:
         """Whether AdamW trains this parameter at `embedding_lr`. `tables` names the model's `nn.Embedding`s."""

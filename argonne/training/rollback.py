@@ -1,5 +1,6 @@
 """Recovering from a divergence: back to earlier weights, and on with later data."""
 
+import shlex
 from dataclasses import replace
 
 from argonne.errors import RunFailed
@@ -10,7 +11,7 @@ from argonne.training.train_module import TrainModule
 
 
 def has_diverged(module: TrainModule, result: StepResult) -> bool:
-    """Log a skipped step or a lasting spike. Returns whether to roll back."""
+    """Log a skipped step or a spike that has ended or lasts. Returns whether to roll back."""
     health = module.progress.health
     scaler = module.progress.loss_scale
     if result.skipped:
@@ -18,9 +19,14 @@ def has_diverged(module: TrainModule, result: StepResult) -> bool:
         if scaler:
             detail += f"; the loss scale is now {scaler.value:g}"
         module.logger.log_event(module.step, "skip", detail)
-    if health.high_steps >= SPIKE_STEPS:
-        detail = f"the loss is {result.loss:.3f}, and has been far above {health.mean:.3f} for {SPIKE_STEPS} steps"
-        module.logger.log_event(module.step, "spike", detail)
+    lasts = health.high_steps >= SPIKE_STEPS
+    if health.spike and (lasts or not health.high_steps or module.step == module.job.recipe.steps):
+        steps, losses = zip(*health.spike, strict=True)
+        health.spike.clear()
+        detail = f"the loss rose from {health.mean:.3f} to {max(losses):.3f} in steps {steps[0]}-{steps[-1]}"
+        hint = f"`argonne inspect {shlex.quote(module.job.out)} --step {steps[0]}` shows the text"
+        module.logger.log_event(module.step if lasts else steps[0], "spike", f"{detail}. {hint}")
+    if lasts:
         if module.job.intervals.rollback_spikes:
             return True
         health.reset_baseline()
@@ -42,7 +48,7 @@ def roll_back(module: TrainModule, checkpointer: Checkpointer) -> None:
     progress = module.progress
     progress.cursor = diverged.cursor
     progress.health = replace(
-        progress.health, skips=0, high_steps=0, rollbacks=rollbacks + 1, rolled_back_at=diverged.step
+        progress.health, skips=0, high_steps=0, spike=[], rollbacks=rollbacks + 1, rolled_back_at=diverged.step
     )
     checkpointer.save(module)  # so that a resume skips the same batches
     detail = f"back to step {progress.step}, skipping {diverged.step - progress.step} batches"

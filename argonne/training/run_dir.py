@@ -16,7 +16,7 @@ from pathlib import Path
 import yaml
 
 from argonne.checkpoint.format import list_checkpoints, prune, set_aside
-from argonne.checkpoint.logs import LogEntry, as_json, read_log
+from argonne.checkpoint.logs import LogEntry, as_json, intact_entries, read_log, seek_step
 from argonne.console import log, warn
 from argonne.errors import RunFailed, UserError
 from argonne.files import is_disk_full, unused_name, write_json, write_text
@@ -106,23 +106,22 @@ def append_log(out: Path, name: str, entry: LogEntry) -> LogEntry:
     return entry
 
 
-def rewind_log(out: Path, name: str, step: float) -> list[LogEntry]:
-    """Drop the entries after `step`, and a line that a kill cut short. Returns the rest."""
-    path = out / f"{name}.jsonl"
-    entries = [entry for entry in read_log(out, name) if entry["step"] <= step]
-    text = "".join(json.dumps(entry) + "\n" for entry in entries)
-    if not path.exists() or path.stat().st_size != len(text):
-        write_text(path, text)
-    return entries
+def rewind_log(out: Path, name: str, step: float) -> None:
+    """Drop the entries after `step`, and a line that a kill cut short."""
+    with (out / f"{name}.jsonl").open("ab+") as file:
+        end = seek_step(file, step + 1)
+        out_of_order = [entry for entry in intact_entries(file) if entry["step"] <= step]
+        file.truncate(end)
+    for entry in out_of_order:
+        append_log(out, name, entry)
 
 
 def prune_checkpoints(job: Job) -> None:
     """Beside the newest, keep the best, and the start of each wsd decay, from which a longer run goes on."""
     out = job.folder
     saved = list_checkpoints(out)
-    scored = [
-        entry for entry in read_log(out, "metrics") if entry["step"] in saved and entry.get("val_loss") is not None
-    ]
+    entries = [entry for step in sorted(saved) for entry in read_log(out, "metrics", step, step)]
+    scored = [entry for entry in entries if entry.get("val_loss") is not None]
     spared = {entry["step"] for entry in nsmallest(1, scored, key=itemgetter("val_loss"))}
     if job.recipe.lr_schedule == "wsd":
         shorter = re.findall(r"\.of-(\d+)-steps", " ".join(os.listdir(out)))

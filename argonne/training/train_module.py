@@ -3,10 +3,12 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from argonne.batch import ReplicaBatch
@@ -29,6 +31,7 @@ from argonne.records import from_dict
 from argonne.training.divergence import LossScale
 from argonne.training.expert_load import ExpertLoad
 from argonne.training.job import Job, Progress
+from argonne.training.layer_stats import LayerStats
 from argonne.training.metrics import MetricsLogger, StepResult, own_metrics
 from argonne.training.optimizer import Optimizer, uses_muon
 from argonne.training.plugin_optimizer import PluginOptimizer
@@ -41,6 +44,7 @@ class TrainModule:
     """A plugin's `on_step` gets this as its `trainer`, for `step`, `rank`, `named_parameters` and `named_modules`."""
 
     optimizer: Optimizer | PluginOptimizer
+    exited = False  # whether `on_step` has called `sys.exit(0)`, on any rank
 
     def __init__(self, job: Job, mesh: Mesh, logger: MetricsLogger) -> None:
         self.job = job  # its plan changes after an OOM, or if a speedup fails
@@ -64,7 +68,7 @@ class TrainModule:
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         return self.engine.named_modules()
 
-    def train_step(self, batch: ReplicaBatch, next_cursor: Cursor) -> StepResult:
+    def train_step(self, batch: ReplicaBatch, next_cursor: Cursor, is_logged: bool) -> StepResult:
         recipe = self.job.recipe
         progress = self.progress
         scaler = progress.loss_scale
@@ -76,9 +80,11 @@ class TrainModule:
         self.expert_load.zero()
         loss, grad_norm = self.retry_on_oom(self.engine.forward_backward, batch, loss_scale, dropout_seed)
         skipped = not math.isfinite(loss + grad_norm)
+        with self.layer_stats.measuring(loss_scale) if self.layer_stats and is_logged else nullcontext():
+            if not skipped:
+                clip = max(1.0, grad_norm / recipe.grad_clip) if recipe.grad_clip else 1.0
+                self.optimizer.step(lr, loss_scale * clip, graphed=self.job.plan.cuda_graphs)
         if not skipped:
-            clip = max(1.0, grad_norm / recipe.grad_clip) if recipe.grad_clip else 1.0
-            self.optimizer.step(lr, loss_scale * clip, graphed=self.job.plan.cuda_graphs)
             self.engine.refresh_weights()
             progress.updates += 1
             progress.health.observe(step, loss)
@@ -87,16 +93,26 @@ class TrainModule:
         if scaler:
             scaler.update(overflowed=skipped)
 
-        progress.step = step
-        progress.cursor = next_cursor
-        progress.tokens += recipe.step_tokens
+        for name, value in (("loss_max", loss), ("grad_norm_max", grad_norm)):
+            progress.worst[name] = float(np.maximum(value, progress.worst.get(name, value)))  # NaN wins
         progress.labelled_tokens += batch.labelled
+        self.advance(next_cursor)
         return StepResult(loss, grad_norm, lr, skipped)
+
+    def advance(self, next_cursor: Cursor) -> None:
+        """Count a step, whether or not its batch was trained on."""
+        self.progress.step += 1
+        self.progress.cursor = next_cursor
+        self.progress.tokens += self.job.recipe.step_tokens
 
     # What a step leaves to be logged. Every rank must call each of these.
 
     def metrics(self) -> LogEntry:
-        metrics = own_metrics(self.engine.added_losses())
+        added_losses = self.engine.added_losses()
+        layers = self.layer_stats and self.layer_stats.take(added_losses)
+        metrics = own_metrics(added_losses)
+        if layers:
+            metrics["layers"] = layers
         if self.job.config.n_experts:
             metrics["expert_load"] = self.expert_load.busiest()
         return metrics
@@ -114,10 +130,17 @@ class TrainModule:
         after = dict(before)
         self.engine.gradients.broadcast()
         with reported("on_step"):
-            self.plugin.on_step(self, after)
+            try:
+                self.plugin.on_step(self, after)
+            except SystemExit as request:
+                if request.code:
+                    raise
+                self.exited = True
         self.engine.recast_weights()  # it may have changed some
         added = {name: value for name, value in after.items() if value is not before.get(name)}
-        return dict(ChainMap(*self.control.all_gather_object(own_metrics(added))))
+        by_rank, exits = zip(*self.control.all_gather_object((own_metrics(added), self.exited)), strict=True)
+        self.exited = any(exits)
+        return dict(ChainMap(*by_rank))
 
     # Checkpoints
 
@@ -154,7 +177,7 @@ class TrainModule:
         self.control.barrier()  # a first send would time out while a slower stage is still loading
 
     def unload(self) -> None:
-        del self.engine, self.optimizer
+        del self.engine, self.optimizer, self.layer_stats
         release_memory()
 
     def _build(self, weights: ChainMap[str, Tensor]) -> None:
@@ -173,6 +196,7 @@ class TrainModule:
             model, job.plan, mesh, weights, recipe.seed, is_unsplit, recipe.z_loss, bool(job.plugin), self._in_turn
         )
         self.expert_load = ExpertLoad(self.named_modules(), mesh)
+        self.layer_stats = LayerStats(self.engine) if job.intervals.log_layers else None
         shards = self.engine.gradients.shards
         if make_optimizer:
             self.optimizer = PluginOptimizer(make_optimizer, shards, recipe.lr, mesh)

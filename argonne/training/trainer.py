@@ -15,6 +15,7 @@ from argonne.training.job import Job
 from argonne.training.metrics import MetricsLogger, StepResult
 from argonne.training.profiling import step_profiler
 from argonne.training.rollback import has_diverged, roll_back
+from argonne.training.skipped_steps import is_skipped, step_range
 from argonne.training.train_module import TrainModule
 
 
@@ -73,24 +74,44 @@ class Trainer:
         module = self.module
         self._start()
         while module.step < self.steps:
-            if self.profiler:
-                self.profiler.step()
-            started = time.perf_counter()
-            result = module.train_step(*self._next_batch())
-            flags = self._sync_flags(time.perf_counter() - started)
-            self.logger.count_step(module.step, result.loss, time.perf_counter() - started)
-            self._log(result, flags)
-
-            if has_diverged(module, result):
-                roll_back(module, self.checkpointer)
-                self._start()
-                continue
+            if module.exited:
+                raise Stopped("on_step called sys.exit")
+            if is_skipped(module.step + 1, self.intervals.skip_steps):
+                self._skip_step()
+                flags = self._sync_flags()
+            else:
+                result, flags = self._take_step()
+                if has_diverged(module, result):
+                    roll_back(module, self.checkpointer)
+                    self._start()
+                    continue
 
             if flags.save or self.checkpointer.is_due(module.step):
                 self.logger.log_timelines(module.step, module.timelines())
                 self.checkpointer.save(module)
             flags.raise_if_stopped()
             self._evaluate_and_sample()
+
+    def _take_step(self) -> tuple[StepResult, SyncedFlags]:
+        module = self.module
+        if self.profiler:
+            self.profiler.step()
+        step = module.step + 1
+        is_logged = self._is_due(step, self.intervals.log_every)
+        started = time.perf_counter()
+        result = module.train_step(*self._next_batch(), is_logged)
+        flags = self._sync_flags(time.perf_counter() - started)
+        self.logger.count_step(step, result.loss, time.perf_counter() - started)
+        if is_logged or module.plugin.on_step:
+            self._log(result, flags, is_logged)
+        return result, flags
+
+    def _skip_step(self) -> None:
+        _, next_cursor = self._next_batch()
+        self.module.advance(next_cursor)
+        for text in self.intervals.skip_steps:
+            if step_range(text).start == self.module.step:
+                self.logger.log_event(self.module.step, "skip", f"--skip-steps passes over {text}")
 
     def _start(self) -> None:
         """Get ready to go on from the step that was just loaded."""
@@ -109,15 +130,13 @@ class Trainer:
                 self.checkpointer.flush(self.module)
             raise
 
-    def _log(self, result: StepResult, flags: SyncedFlags) -> None:
+    def _log(self, result: StepResult, flags: SyncedFlags, is_logged: bool) -> None:
         module = self.module
-        due = self._is_due(self.intervals.log_every)
-        if not due and not module.plugin.on_step:
-            return
         metrics = self.logger.training_metrics(module.progress, result, int(flags.peak_memory), flags.bubbles)
         metrics |= module.metrics()
         added = module.run_on_step(metrics)
-        if due:
+        if is_logged:
+            module.progress.worst.clear()
             self.logger.log_training(module.step, metrics | added)
         elif added:
             self.logger.log_metrics(module.step, added)
@@ -127,13 +146,12 @@ class Trainer:
         step = self.module.step
         every = self.intervals.eval_every
         is_baseline = step == 0 and every and self.module.job.origin  # the model that the run starts from
-        if not evaluated and (is_baseline or self._is_due(every) or step == self.steps):
+        if not evaluated and (is_baseline or self._is_due(step, every) or step == self.steps):
             self.logger.log_metrics(step, self.evaluator.evaluate(after_batch=self._check_for_stop))
-        if not sampled and self._is_due(self.intervals.sample_every):
+        if not sampled and self._is_due(step, self.intervals.sample_every):
             self.logger.log_sample(step, self.evaluator.sample())
 
-    def _is_due(self, every: int) -> bool:
-        step = self.module.step
+    def _is_due(self, step: int, every: int) -> bool:
         return every > 0 and step > 0 and (step % every == 0 or step == self.steps)
 
     def _check_for_stop(self) -> None:

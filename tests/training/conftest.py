@@ -1,0 +1,1 @@
+from tests.recovery.conftest import here, text  # noqa: F401
