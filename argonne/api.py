@@ -27,11 +27,10 @@ from argonne.model.build import (
     build_model,
     init_added_tensors,
     on_meta_device,
-    saved_tensors,
     stored_tensors,
 )
 from argonne.model.config import ArgonneConfig
-from argonne.model.edit import Edit, apply_edit, stock_name
+from argonne.model.edit import Edit, apply_edit, stock_name, training_only_names
 from argonne.model.gpt import GPT, LayerInputs
 from argonne.model.losses import AddedLoss, adding_losses, token_weights
 from argonne.model.parts import parts_of
@@ -72,7 +71,7 @@ class ArgonneModel(GPT):
             raise UserError(f"the model has no parameter {min(unknown)}. Load it with the code that trained it.")
         Materializer(self, saved.weights, seed, device, dtype, dtype)(self)
         self.tokenizer = saved.tokenizer
-        self.use_cache = edit is None  # a layer of the user's own may mix positions without the KV cache
+        self.use_cache = getattr(self, "use_cache", edit is None)  # a user's layer may mix positions without it
         self._stage_devices: list[torch.device] = []
 
     @classmethod
@@ -105,8 +104,10 @@ class ArgonneModel(GPT):
     ) -> "ArgonneModel":
         model = cls.__new__(cls)  # `__init__` would draw weights only to have them replaced
         model._build(saved, device, dtype, edit)
-        for name, tensor in saved_tensors(model).items():
-            if isinstance(tensor, nn.Parameter) and saved.weights.keys().isdisjoint([name, stock_name(model, name)]):
+        unexported, _ = training_only_names(model)
+        for name, tensor in stored_tensors(model).items():
+            needed = isinstance(tensor, nn.Parameter) and name not in unexported
+            if needed and saved.weights.keys().isdisjoint([name, stock_name(model, name)]):
                 raise UserError(f"there are no weights for {name}. Load the model with the code that trained it.")
         return model.eval()
 

@@ -1,4 +1,4 @@
-"""The `export` command: write a model as a stock Hugging Face folder or a GGUF file, and push it to the Hub."""
+"""The `export` command: write a model as a Hugging Face folder or a GGUF file, and push it to the Hub."""
 
 import os
 import tempfile
@@ -54,17 +54,30 @@ def main(argv: list[str] | None = None) -> int:
 
     import torch
 
-    from argonne.api import ArgonneModel, edit_of
-    from argonne.interop.exportable import as_stock
+    from argonne.api import ArgonneModel
+    from argonne.interop.exportable import NoEquivalent, as_stock, check_exportable
     from argonne.interop.hf_export import write_folder
     from argonne.interop.upload import check_access, push_file, push_folder
+    from argonne.interop.with_code import prepare_edited
     from argonne.parallel.devices import DTYPES
+    from argonne.plugin import Plugin
 
-    edit, digest = edit_of(options.plugin)
-    model, facts = _open(options, bool(edit), digest)
-    if edit:
-        edited = ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit)
-        model = as_stock(edited, model.tokenizer)
+    plugin = Plugin.from_file(options.plugin) if options.plugin else None
+    edit = plugin.unbound.edit_model if plugin else None
+    model, facts = _open(options, bool(edit), plugin.record().digest if plugin else None)
+    edited = None
+    if plugin and edit:
+        built = ArgonneModel._from_saved(model, torch.device("cpu"), torch.float32, edit)
+        try:
+            stock = as_stock(built, model.tokenizer)
+            check_exportable(stock)
+            model = stock
+        except NoEquivalent:
+            if as_gguf:
+                raise
+            edited = prepare_edited(built, model, plugin)
+            own = [name for name in sorted(edited.code) if "_plugin" in name]
+            log(f"transformers loads this export with trust_remote_code=True. Your code is in {', '.join(own)}.")
     if model.tokenizer is None and not as_gguf:
         warn(f"{options.model} has no tokenizer, so the export has none.")
     if as_gguf and model.tokenizer and not model.tokenizer.chat_template:
@@ -82,7 +95,8 @@ def main(argv: list[str] | None = None) -> int:
             path = out or Path(scratch, "model")
             dtype = DTYPES[options.dtype] if options.dtype else None
             own_run = None if options.others else Path(options.model).expanduser()
-            push = partial(push_folder, written=write_folder(model, path, dtype=dtype, facts=facts, run=own_run))
+            written = write_folder(model, path, dtype=dtype, facts=facts, run=own_run, edited=edited)
+            push = partial(push_folder, written=written)
         if out:
             print(printable(str(out)), flush=True)
         if options.push_to_hub is not None:

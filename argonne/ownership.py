@@ -22,6 +22,7 @@ GGUF_MARK = "argonne.exported"  # a metadata key, ahead of the tokenizer's long 
 
 CHECKPOINT = r"checkpoint_step_(\d+)(\.pth)?"
 KEPT_BASE = r"base-[0-9a-f]{16}"
+WEIGHTS_AND_CODE = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|modeling_argonne\w*\.py"  # of an export
 
 # A run's JSON files, by the keys that each of their entries has.
 _KEYS = {
@@ -37,7 +38,7 @@ _RUN_NAMES = "|".join([CHECKPOINT, KEPT_BASE, "final", "adapter", *map(re.escape
 _SET_ASIDE = r"(\.(of-\d+-steps|damaged|diverged)(-\d+)?)?"
 _MODEL_FILES = (
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|special_tokens_map\.json|chat_template\.jinja|README\.md"
-    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    rf"|{WEIGHTS_AND_CODE}"
 )
 _CACHE_FOLDERS = "stores|conversations|tokenizers|hashes|repairs|repeats|holdouts|documents|duplicates|cuts|overlaps"
 _CACHE_ENTRY = r"[0-9a-f]{24}([0-9a-f]{8})?(\.json|\.partial|\.jobs)?(\.lock)?"

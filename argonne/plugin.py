@@ -45,6 +45,18 @@ class PluginRecord:
     args: tuple[str, ...] = ()  # as KEY=VALUE
     logits: tuple[float, ...] | None = None  # the edited model's `fixed_logits`
 
+    @property
+    def edits(self) -> bool:
+        return "edit_model" in self.functions
+
+    def refuse_if_needed(self, model: object) -> None:
+        """For a caller that has no `edit_model`."""
+        if self.edits:
+            raise UserError(
+                f"{model} holds a model that edit_model in {self.name} has changed, and Argonne runs no code that "
+                "comes with a model. Give that plugin with --plugin, or in Python with plugin=."
+            )
+
 
 @dataclass(frozen=True)
 class Plugin:

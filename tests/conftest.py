@@ -15,6 +15,13 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def private_modules(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:  # transformers copies a folder's code there, and imports it
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        yield
+
+
+@pytest.fixture(scope="session")
 def story(tmp_path_factory):
     from tests.runs import write_text
 

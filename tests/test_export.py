@@ -86,7 +86,7 @@ def test_the_generated_card_is_published_and_no_file_of_the_user_s(hub, tmp_path
 
 def test_the_card_has_a_file_s_name_alone_and_as_text():
     settings = {"unfreeze": ["/home/me/spectrum.yaml", "lm_head"], "data": ["/home/me/a\u202etxt.exe"]}
-    card = model_card(random_model().config, "float32", False, CardFacts(settings, {}))
+    card = model_card(random_model().config, "float32", False, CardFacts(settings, {}), {})
     assert "| unfreeze | spectrum.yaml, lm_head |" in card and "| data | a&#92;u202etxt.exe |" in card
 
 

@@ -1,5 +1,6 @@
 """`--arch fast`, and the presets' normed embedding: the model, its exports, and runs from end to end."""
 
+import copy
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import argonne
 from argonne import ArgonneConfig, ArgonneModel, export
 from argonne.checkpoint.load import open_model, read_checkpoint
 from argonne.errors import UserError
+from argonne.files import read_json
 from argonne.inference.local import local_forward
 from argonne.interop.hf_export import write_folder
 from argonne.launch.run import run_from_keywords
@@ -21,6 +23,7 @@ from tests.model.models import random_ids, tiny_gpt
 from tests.runs import assert_same_training, column, train
 from tests.test_finetune import SHORT, tune
 
+pytestmark = pytest.mark.usefixtures("private_modules")
 slow = pytest.mark.slow
 FAST = {"arch": "fast", "n_layer": 4, "zero_init": False, "document_masks": True, "checkpoint_every": 5}
 FORMS = {
@@ -29,13 +32,6 @@ FORMS = {
     "tied, with no QK-norm": {"tie_embeddings": True, "qk_norm": False},
     "experts": {"n_experts": 4, "experts_per_token": 2},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def private_modules(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:  # transformers copies a folder's code there
-        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
-        yield
 
 
 def in_transformers(folder):
@@ -70,7 +66,8 @@ def test_transformers_gives_our_logits_and_we_load_the_folder_without_running_it
     write_folder(model, tmp_path)
     assert_logits(in_transformers(tmp_path)(IDS).logits, logits_of(model))
 
-    (tmp_path / "modeling_argonne_fast.py").write_text("raise SystemExit('it was run')")
+    for path in tmp_path.glob("*.py"):
+        path.write_text("raise SystemExit('it was run')")
     again = open_model(tmp_path)
     assert again.config == model.config
     assert_same_weights(again, model)
@@ -89,10 +86,26 @@ def test_transformers_generates_as_we_do_from_left_padded_prompts(tmp_path):
     assert torch.equal(*beams)
 
 
-def test_a_folder_with_other_tables_than_ours_is_refused(tmp_path):
+@torch.no_grad()
+def test_transformers_cache_may_be_copied_or_cut_back(tmp_path):
+    model = random_model("qwen3", arch="fast")
+    write_folder(model, tmp_path)
+    theirs, expected = in_transformers(tmp_path), logits_of(model)
+    cache = transformers.DynamicCache()
+    theirs(IDS[:, :5], cache=cache)
+    assert_logits(theirs(IDS[:, 5:7], cache=copy.deepcopy(cache)).logits, expected[:, 5:7])
+    assert_logits(theirs(IDS[:, 5:8], cache=cache).logits, expected[:, 5:8])
+    cache.crop(-2)
+    assert_logits(theirs(IDS[:, 6:], cache=cache).logits, expected[:, 6:])
+    with pytest.raises(ValueError, match="padding only before and after"):
+        theirs(IDS[:1, :3], torch.tensor([[1, 0, 1]]))
+
+
+@pytest.mark.parametrize(("change", "cause"), [({"format": 2}, "newer Argonne"), ({"config": {"n_layer": 1}}, "match")])
+def test_a_folder_that_we_would_misread_is_refused(tmp_path, change, cause):
     write_folder(random_model("qwen3", arch="fast"), tmp_path)
-    edit_json(tmp_path / "config.json", value_scale=1.0)
-    with pytest.raises(UserError, match="value_scale"):
+    edit_json(tmp_path / "config.json", argonne=read_json(tmp_path / "config.json")["argonne"] | change)
+    with pytest.raises(UserError, match=cause):
         ArgonneModel.from_pretrained(tmp_path)
 
 
@@ -175,5 +188,11 @@ def test_lora_with_new_tokens_gives_one_model_in_final_in_the_adapter_and_in_pef
     assert_logits(in_transformers(out / "final")(ids).logits, expected)
 
     out = tune(alone, tmp_path / "plain", f"{SHORT} --lora-rank 4 --block-size 256")
+    adapted = PeftModel.from_pretrained(in_transformers(alone / "final"), out / "adapter")
+    assert_logits(adapted(IDS[:, :16]).logits, argonne.load(out)[0](IDS[:, :16])[0])
+
+    out = tune(
+        alone, tmp_path / "whole", f"{SHORT} --lora-rank 4 --lora-targets q_proj --unfreeze lm_head --block-size 256"
+    )
     adapted = PeftModel.from_pretrained(in_transformers(alone / "final"), out / "adapter")
     assert_logits(adapted(IDS[:, :16]).logits, argonne.load(out)[0](IDS[:, :16])[0])

@@ -45,7 +45,7 @@ class Header:
 
     @property
     def edited(self) -> bool:
-        return self.plugin is not None and "edit_model" in self.plugin.functions
+        return self.plugin is not None and self.plugin.edits
 
     def as_stored(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

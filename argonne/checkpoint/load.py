@@ -196,9 +196,9 @@ def open_model(
     if revision and path.exists():
         raise UserError(f"{path} is on this machine, and has no revision {revision!r}. Drop the revision.")
     if isinstance(found, Checkpoint):
-        if not edited:
-            refuse_edited(found)
         then = found.header.plugin
+        if then and not edited:
+            then.refuse_if_needed(path)
         if plugin_digest and then and then.logits is None and then.digest not in (None, plugin_digest):
             warn(f"the plugin differs from {then.name} as it was at step {found.header.step}. The new code runs.")
         return model_of(found, check)
@@ -209,16 +209,10 @@ def open_model(
             path = fetch_folder(source, ("adapter_config.json", "adapter_model.*", *TOKENIZER_FILES), revision)
     if is_adapter(path):
         return open_adapter(path, lambda base: open_model(base, n_head=n_head))
-    return import_model(path if path.exists() else source, revision=revision, n_head=n_head)
-
-
-def refuse_edited(checkpoint: Checkpoint) -> None:
-    plugin = checkpoint.header.plugin
-    if plugin and checkpoint.header.edited:
-        raise UserError(
-            f"{checkpoint.path} holds a model that edit_model in {plugin.name} has changed, and a checkpoint stores no "
-            "code. Give that plugin with --plugin, or in Python with plugin=."
-        )
+    model = import_model(path if path.exists() else source, revision=revision, n_head=n_head)
+    if model.plugin and not edited:
+        model.plugin.refuse_if_needed(source)
+    return model
 
 
 def locate(source: str | Path, check: bool = True) -> Checkpoint | Path:

@@ -28,6 +28,7 @@ from argonne.model.tuning import Tuning
 from argonne.ownership import KEPT_BASE
 
 _LONGEST_COMPARED = 8192  # tokens, when a changed model is exported
+_KEEP = "To keep it, save its state_dict() with torch.save, or write a folder with `argonne export --plugin FILE`."
 
 
 class NoEquivalent(UserError):
@@ -55,15 +56,15 @@ def _require_stock_logits(model: GPT, weights: LazyWeights) -> None:
         found, _ = model(ids)
     expected, _ = stock(ids)
     if not torch.allclose(found.to(like.device), expected, rtol=0, atol=1e-4):
-        raise UserError(
+        raise NoEquivalent(
             "the changed model has no Hugging Face equivalent: its weights give other logits in the stock design. "
-            "To keep it, save its state_dict() with torch.save."
+            + _KEEP
         )
 
 
 def check_exportable(model: SavedModel) -> dict[str, Tensor]:
     """Refuse weights that the format would lose or misread. Returns them as meta tensors."""
-    equivalent = hf_family(model.config).class_name
+    equivalent = "--arch fast" if model.config.arch == "fast" else hf_family(model.config).class_name
     if model.config.parameter_count > 10**9:  # lazy weights have to be read for this
         log("checking the weights")
     meta = {name: tensor.to("meta") for name, tensor in model.weights.items()}
@@ -72,8 +73,7 @@ def check_exportable(model: SavedModel) -> dict[str, Tensor]:
         del meta[HEAD]
     if mismatch := describe_mismatch(meta, model.config.parameter_shapes()):
         raise NoEquivalent(
-            f"the model has no Hugging Face equivalent, since its weights don't fit {equivalent}. "
-            f"{mismatch} To keep a changed model, save its state_dict() with torch.save."
+            f"the model has no Hugging Face equivalent, since its weights don't fit {equivalent}. {mismatch} {_KEEP}"
         )
     if not has_stock_source(model.config):
         raise NoEquivalent(

@@ -141,14 +141,6 @@ GEMMA3 = Family(
     activation=("hidden_activation", "gelu_pytorch_tanh"),
     gguf="gemma3",
 )
-FAST = Family(
-    "argonne_fast",
-    "ArgonneFastForCausalLM",
-    design={"arch": "fast"},
-    fields=_QWEN_FIELDS | {"qk_norm": ("qk_norm", REQUIRED)} | _EXPERT_FIELDS,
-    ignored=("auto_map",),  # we run our own code
-    full_layers=28,
-)
 ORIGINAL = Family(
     "argonne",
     GPT2.class_name,
@@ -157,7 +149,7 @@ ORIGINAL = Family(
     ignored=("auto_map", "tie_word_embeddings"),  # the original script never tied
 )
 # A model is exported as the first of these that holds it.
-_ALL = GPT2, LLAMA, QWEN2, QWEN3, QWEN3_MOE, MISTRAL, SMOLLM3, OLMO2, OLMO3, GEMMA3, FAST, ORIGINAL
+_ALL = GPT2, LLAMA, QWEN2, QWEN3, QWEN3_MOE, MISTRAL, SMOLLM3, OLMO2, OLMO3, GEMMA3, ORIGINAL
 FAMILIES = {family.model_type: family for family in _ALL}
 
 # Gemma 3 with its vision tower. Less `TEXT_MODEL`, its tensors' names are the text model's, in transformers 4 and 5.
@@ -241,6 +233,8 @@ def rename(name: str, modules: Mapping[str, str]) -> str:
 
 
 def hf_name(config: ArgonneConfig, name: str) -> str:
+    if config.arch == "fast":  # transformers runs our own code for it
+        return f"model.{name}"
     if "output_norm" in config.design.norms:
         return rename(name, _POST_NORM_MODULES)
     return rename(name, _GPT2_MODULES if config.classic else LLAMA_MODULES)

@@ -92,10 +92,11 @@ def _check_destination(path: Path) -> None:
 
 def _architecture(config: ArgonneConfig) -> str:
     """llama.cpp's name for the model's design. Raises a UserError for a variant that it doesn't implement."""
+    if config.arch == "fast":
+        raise UserError("llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a folder instead.")
     family = hf_family(config)
     name = family.gguf
-    if name is None:
-        raise UserError("llama.cpp has no design like --arch fast, so GGUF can't hold it. Export a folder instead.")
+    assert name
     scaling = config.rope_scaling
     faults = {
         "has no sliding window": 0 < config.window < config.block_size and family.full_every is None,

@@ -12,7 +12,6 @@ from argonne.console import warn
 from argonne.errors import UserError
 from argonne.interop.families import (
     FAMILIES,
-    FAST,
     GEMMA3,
     GPT2,
     MULTIMODAL,
@@ -23,16 +22,11 @@ from argonne.interop.families import (
     Family,
     hf_family,
 )
-from argonne.model.config import VALUE_SCALE, ArgonneConfig, LinearScaling, RopeScaling, Yarn, all_but_every
+from argonne.model.config import ArgonneConfig, LinearScaling, RopeScaling, Yarn, all_but_every
 from argonne.records import from_dict, reject_unknown
 
 FORMAT = 1  # of the "argonne" entry, which holds the settings that Hugging Face's config has no field for
-MODELING_FILE = "modeling_argonne_fast.py"  # for transformers to run, and never for us
 
-_AUTO_MAP = {
-    "AutoConfig": "modeling_argonne_fast.ArgonneFastConfig",
-    "AutoModelForCausalLM": "modeling_argonne_fast.ArgonneFastForCausalLM",
-}
 _ROPE_SCALINGS: dict[str, Any] = {"llama3": RopeScaling, "yarn": Yarn, "linear": LinearScaling}  # by `rope_type`
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"  # a scaling's other fields have transformers' names
 _WINDOW_FIELDS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
@@ -77,8 +71,6 @@ def to_hf_config(config: ArgonneConfig) -> dict[str, Any]:
     values: dict[str, Any] = {"architectures": [family.class_name], "model_type": family.model_type}
     values |= {theirs: getattr(config, ours) for ours, (theirs, _) in family.fields.items()}
     values |= _window_fields(config, family)
-    if family is FAST:
-        values |= _fast_design(config) | {"auto_map": _AUTO_MAP}
     if family is GPT2:
         values["activation_function"] = "gelu" if config.gelu == "exact" else "gelu_new"
         values["embd_pdrop"] = values["attn_pdrop"] = config.dropout
@@ -92,11 +84,6 @@ def _own_fields(family: Family) -> tuple[str, ...]:
     if family.design["arch"] == "classic":
         return "zero_init", "qkv_bias", "rope_theta"
     return "zero_init", "dropout", "gelu"
-
-
-def _fast_design(config: ArgonneConfig) -> dict[str, Any]:
-    """What the modelling file reads from config.json, and our own code has built in."""
-    return {"table_layers": sorted(config.table_layers), "value_scale": VALUE_SCALE}
 
 
 def _window_fields(config: ArgonneConfig, family: Family) -> dict[str, Any]:
@@ -168,9 +155,8 @@ def _read(left: dict[str, Any]) -> ArgonneConfig:
                 _refuse({"no_rope_layer_interval": interval})
             config = replace(config, rope_layers=all_but_every(interval, config.n_layer))
 
-    fixed = _FIXED | _fast_design(config) if family is FAST else _FIXED
     unread = [name for name in left if name not in family.ignored and not _HARMLESS.fullmatch(name)]
-    _refuse({name: left[name] for name in unread if left[name] not in (None, fixed.get(name))})
+    _refuse({name: left[name] for name in unread if left[name] not in (None, _FIXED.get(name))})
     _check_numbers(config)
     yarn = config.rope_scaling
     if isinstance(yarn, Yarn) and config.block_size == yarn.original_context:

@@ -1,12 +1,12 @@
 """Writing a folder that stock transformers loads, without needing transformers."""
 
 import json
-import math
 import os
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -20,6 +20,7 @@ from argonne.data.tokenizer.files import OVERRIDING_FILES, save_tokenizer
 from argonne.data.tokenizer.settings import generation_config
 from argonne.errors import UserError
 from argonne.files import read_json, write_json
+from argonne.interop.code_copy import copy_code
 from argonne.interop.exportable import (
     begin_writing,
     cast,
@@ -28,16 +29,25 @@ from argonne.interop.exportable import (
     failures_reported,
     widest_dtype,
 )
-from argonne.interop.families import FAST, QWEN2, hf_family
-from argonne.interop.hf_config import MODELING_FILE, to_hf_config
+from argonne.interop.families import QWEN2
+from argonne.interop.hf_config import to_hf_config
 from argonne.interop.hf_weights import hf_sources, to_hf_weights
 from argonne.interop.model_card import MARK, CardFacts, model_card
 from argonne.interop.saved_model import SavedModel, fold_embedding_norm
-from argonne.ownership import REPLACED, belongs_to_run, is_export
+from argonne.interop.with_code import Edited, Entry, config_values
+from argonne.model.config import ArgonneConfig
+from argonne.ownership import REPLACED, WEIGHTS_AND_CODE, belongs_to_run, is_export
 
 SHARD_BYTES = 2 * 10**9  # an export holds one shard in memory, and one tensor more
 
-_WEIGHT_FILES = re.compile(r"model\.safetensors(\.index\.json)?|model-\d+-of-\d+\.safetensors")
+
+class _Contents(NamedTuple):
+    config: ArgonneConfig
+    values: dict[str, Any]  # of config.json
+    weights: Mapping[str, Tensor]  # by their names in the folder
+    meta: Mapping[str, Tensor]  # the same, on the meta device
+    code: Mapping[str, str]  # each Python file's text, by its name
+    edit: dict[str, Any]  # rows for the model card
 
 
 def write_folder(
@@ -47,26 +57,30 @@ def write_folder(
     dtype: torch.dtype | None = None,
     facts: CardFacts | None = None,
     run: Path | None = None,
+    edited: Edited | None = None,
 ) -> dict[str, Path | bytes]:
     """Export to `folder`, replacing any model there and keeping its other files. Returns the export's files.
 
-    `dtype` defaults to the weights'. `run` is the folder of the run whose newest model this is.
+    `dtype` defaults to the weights'. `run` is the folder of the run whose newest model this is. `edited` takes the
+    place of the weights of a model that a plugin has changed.
     """
     folder = Path(folder).expanduser().resolve()
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise UserError(f"dtype is {dtype}, but must be torch.float32, torch.bfloat16 or torch.float16.")
     _check_destination(folder, run)
-    model = fold_embedding_norm(model)
     # Inside the folder if it exists, so that moving the files in is a rename even if it is a mount point.
     parent = folder if folder.is_dir() else folder.parent
     staging = parent / f".{folder.name}.{os.getpid()}{files.TEMPORARY}"
     try:
         with failures_reported(folder):
-            meta = {name: tensor.to(dtype) for name, tensor in check_exportable(model).items()}
+            contents = _edited_contents(edited) if edited else _contents(fold_embedding_norm(model))
+            uncast = edited.buffers if edited else ()
+            meta = {name: tensor if name in uncast else tensor.to(dtype) for name, tensor in contents.meta.items()}
             begin_writing(folder, sum(tensor.nbytes for tensor in meta.values()))
             staging.mkdir(parents=True, exist_ok=True)
-            _write_weights(model, staging, dtype, meta)
-            _write_metadata(model, staging, widest_dtype(meta), facts)
+            _write_weights(contents.weights, meta, staging)
+            stored_as = widest_dtype({name: tensor for name, tensor in meta.items() if name not in uncast})
+            _write_metadata(contents, model.tokenizer, staging, stored_as, facts)
             written: dict[str, Path | bytes] = {name: folder / name for name in sorted(os.listdir(staging))}
             written["README.md"] = (staging / "README.md").read_bytes()  # the folder may keep one of the user's own
             if folder.is_dir():
@@ -88,27 +102,50 @@ def _check_destination(folder: Path, run: Path | None) -> None:
         raise UserError(f"{folder} has a config.json that is not a model's, and it would be lost. Give another folder.")
 
 
-def _write_metadata(model: SavedModel, folder: Path, dtype: torch.dtype, facts: CardFacts | None) -> None:
-    """Write config.json, the tokenizer and the model card."""
-    family = hf_family(model.config)
-    values = to_hf_config(model.config)
+def _contents(model: SavedModel) -> _Contents:
+    config = model.config
+    ours = check_exportable(model)
+    meta = {theirs: ours[source.names[0]].new_empty(source.shape) for theirs, source in hf_sources(config).items()}
+    weights = to_hf_weights(config, model.weights)
+    if config.arch == "fast":
+        return _Contents(config, config_values(Entry(config)), weights, meta, copy_code(None), {})
+    return _Contents(config, to_hf_config(config), weights, meta, {}, {})
+
+
+def _edited_contents(edited: Edited) -> _Contents:
+    entry = edited.entry
+    assert entry.plugin
+    meta = {name: tensor.to("meta") for name, tensor in edited.weights.items()}
+    rows = {
+        "Parameters": sum(tensor.numel() for name, tensor in meta.items() if name not in edited.buffers),
+        "Edited by": [entry.plugin.name, *entry.plugin.args],
+        "Causal": None if edited.causal else "No. It reads later tokens, so its scores are not a language model's",
+    }
+    return _Contents(entry.config, config_values(entry), edited.weights, meta, edited.code, rows)
+
+
+def _write_metadata(
+    contents: _Contents, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype, facts: CardFacts | None
+) -> None:
+    """Write config.json, any code, the tokenizer and the model card."""
+    values = dict(contents.values)
     stored_as = str(dtype).removeprefix("torch.")
     values |= {"dtype": stored_as, "torch_dtype": stored_as}  # for transformers 5 and 4
     values |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # the defaults are another tokenizer's
-    if model.tokenizer:
-        save_tokenizer(model.tokenizer, folder)
+    if tokenizer:
+        save_tokenizer(tokenizer, folder)
         # In config.json, a pad id would freeze that token's embedding for whoever trains the model further.
-        ids = generation_config(model.tokenizer)
+        ids = generation_config(tokenizer)
         values |= {"bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"]}
-        if family is QWEN2 and not _splits_like_qwen(model.tokenizer):
+        if values["model_type"] == QWEN2.model_type and not _splits_like_qwen(tokenizer):
             warn(
                 "AutoTokenizer splits text by Qwen's rules for any model with qkv_bias, but this tokenizer differs. "
                 "Load it with PreTrainedTokenizerFast.from_pretrained instead."
             )
     write_json(folder / "config.json", values)
-    if family is FAST:
-        shutil.copyfile(Path(__file__).with_name(MODELING_FILE), folder / MODELING_FILE)
-    card = model_card(model.config, stored_as, model.tokenizer is not None, facts)
+    for name, text in contents.code.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    card = model_card(contents.config, stored_as, tokenizer is not None, facts, contents.edit)
     (folder / "README.md").write_text(card, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # safetensors leaves its files private, whatever the umask
         shutil.copymode(folder / "config.json", path)
@@ -118,16 +155,16 @@ def _splits_like_qwen(tokenizer: Tokenizer) -> bool:
     return r"\\p{L}+|\\p{N}| ?[^" in json.dumps(json.loads(tokenizer.definition).get("pre_tokenizer"))
 
 
-def _write_weights(model: SavedModel, folder: Path, dtype: torch.dtype | None, meta: Mapping[str, Tensor]) -> None:
+def _write_weights(weights: Mapping[str, Tensor], meta: Mapping[str, Tensor], folder: Path) -> None:
     """Write one file, or shards and their index."""
-    weights = to_hf_weights(model.config, model.weights)
-    sources = hf_sources(model.config).items()
-    sizes = {theirs: math.prod(shape) * meta[names[0]].itemsize for theirs, (names, shape, _) in sources}
+    sizes = {name: tensor.nbytes for name, tensor in meta.items()}
     split = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
     for file, names in split.filename_to_tensors.items():
-        save_file({name: cast(name, weights[name], dtype) for name in names}, folder / file, {"format": "pt"})
+        save_file(
+            {name: cast(name, weights[name], meta[name].dtype) for name in names}, folder / file, {"format": "pt"}
+        )
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / "model.safetensors.index.json", index)
@@ -142,8 +179,8 @@ def _move_in(staging: Path, folder: Path, has_tokenizer: bool) -> None:
     new = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
     for path in new:
         files.sync(path)
-    names = {MODELING_FILE, *os.listdir(staging), *(OVERRIDING_FILES if has_tokenizer else ())}
-    old = [path for path in folder.iterdir() if path.name in names or _WEIGHT_FILES.fullmatch(path.name)]
+    names = {*os.listdir(staging), *(OVERRIDING_FILES if has_tokenizer else ())}
+    old = [path for path in folder.iterdir() if path.name in names or re.fullmatch(WEIGHTS_AND_CODE, path.name)]
     aside = staging / REPLACED  # deleted with the staging folder
     if old and not is_export(folder):
         aside = files.unused_name(folder / REPLACED)

@@ -16,6 +16,7 @@ from argonne.interop.families import MULTIMODAL, ORIGINAL
 from argonne.interop.hf_config import from_hf_config
 from argonne.interop.hf_weights import PICKLE_FILES, SAFETENSORS_FILES, find_weights, from_hf_weights, open_weights
 from argonne.interop.saved_model import SavedModel
+from argonne.interop.with_code import MODEL_TYPE, Entry, open_with_code, read_entry
 
 
 def import_model(source: str | Path, *, revision: str | None = None, n_head: int | None = None) -> SavedModel:
@@ -44,13 +45,16 @@ def _open_folder(source: str, revision: str | None, n_head: int | None) -> Saved
     if not (folder / "config.json").exists():
         return original.open_checkpoint(_newest_checkpoint(folder, source), n_head)
     values = read_json(folder / "config.json")
-    config = from_hf_config(values, f"config.json of {source}")  # before any weight is downloaded
+    read = read_entry if values.get("model_type") == MODEL_TYPE else from_hf_config
+    config = read(values, f"config.json of {source}")  # before any weight is downloaded
 
     wanted = TOKENIZER_FILES if (folder / "tokenizer.json").exists() else (*TOKENIZER_FILES, *OLDER_FILES)
     folder = fetch_folder(source, (*wanted, *SAFETENSORS_FILES), revision)
     if not find_weights(folder):
         folder = fetch_folder(source, (*wanted, *PICKLE_FILES), revision)
     stored = open_weights(folder)
+    if isinstance(config, Entry):
+        return open_with_code(config, stored, read_tokenizer(folder), folder)
     tokenizer = tokenizer_for(folder, config.vocab_size)
     if values["model_type"] == ORIGINAL.model_type:
         tokenizer = tokenizer or original.find_tokenizer(folder)

@@ -10,7 +10,6 @@ import yaml
 
 from argonne.console import first_few, format_count, printable
 from argonne.interop.families import hf_family
-from argonne.interop.hf_config import MODELING_FILE
 from argonne.model.config import ArgonneConfig
 
 MARK = "<!-- Written by Argonne. Remove this line to keep your edits when the model is exported here again. -->"
@@ -30,7 +29,7 @@ _METRICS = {
     "val_bpb": "Validation bits per byte",
 }
 _STOCK = "Exported by Argonne as a stock `{}`. It loads without Argonne or remote code."
-_FAST = f"Exported by Argonne in its `fast` design. It loads without Argonne, by running `{MODELING_FILE}`."
+_WITH_CODE = "Exported by Argonne with its own code. transformers loads it without Argonne, by running the `.py` files."
 _USAGE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -52,7 +51,10 @@ class CardFacts:
     averaged: tuple[str, ...] = ()  # the names of the models that this one is the mean of
 
 
-def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: CardFacts | None) -> str:
+def model_card(
+    config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: CardFacts | None, edit: dict[str, Any]
+) -> str:
+    """`edit` has the rows that a plugin adds to the model's table, or changes."""
     facts = facts or CardFacts({}, {})
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["argonne"]}
     base = facts.base_model
@@ -60,7 +62,7 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         header["base_model"] = base.partition("@")[0]
     elif base:
         base = PurePath(base).name
-    shape = {
+    shape: dict[str, Any] = {
         "Parameters": config.parameter_count,
         "Layers": config.n_layer,
         "Width": config.n_embd,
@@ -73,15 +75,16 @@ def model_card(config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: Ca
         "Stored as": dtype,
         "Started from": base,
         "Average of": _file_names(facts.averaged),
-    }
+    } | edit
+    has_code = config.arch == "fast" or edit
     training = {name: facts.settings.get(name) for name in _SETTINGS}
     training["unfreeze"] = [_name_if_file(str(item)) for item in training["unfreeze"] or ()]
-    usage = _USAGE.format(", trust_remote_code=True" if config.arch == "fast" else "")
+    usage = _USAGE.format(", trust_remote_code=True" if has_code else "")
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         MARK,
-        f"# A language model of {format_count(config.parameter_count)} parameters",
-        _FAST if config.arch == "fast" else _STOCK.format(hf_family(config).class_name),
+        f"# A language model of {format_count(shape['Parameters'])} parameters",
+        _WITH_CODE if has_code else _STOCK.format(hf_family(config).class_name),
         usage if has_tokenizer else "It was saved without a tokenizer.",
         _table("Model", shape),
         _table("Training", {"data": _file_names(facts.settings.get("data"))} | training),

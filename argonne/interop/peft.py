@@ -120,7 +120,7 @@ def write_adapter(
     weights = to_hf_weights(config, trained)
     tensors = {theirs: weights[theirs] for theirs, names in hf_groups(config).items() if tuning.trains(names[0])}
     if config.tie_embeddings and tuning.trains(EMBEDDING):
-        tensors["lm_head.weight"] = trained[EMBEDDING].clone()  # PEFT looks for both
+        tensors[hf_name(config, HEAD)] = trained[EMBEDDING].clone()  # PEFT looks for both
         settings["ensure_weight_tying"] = True
     inner = "model." + TEXT_MODEL * multimodal  # where the base has the modules that are not its head
     if multimodal:
@@ -129,7 +129,9 @@ def write_adapter(
     for matrix, rows in tuning.row_parameters(config).items():
         module = hf_name(config, matrix).removesuffix(".weight")
         tensors[f"{module}.token_adapter.{_ROWS}"] = trained[rows]
-        settings.setdefault("trainable_token_indices", {})[module.split(".")[-1]] = tuning.token_ids
+        settings.setdefault("trainable_token_indices", {})[
+            module.removeprefix("model.").removeprefix("transformer.")
+        ] = tuning.token_ids
     tensors |= _low_rank_tensors(trained, config)
 
     metadata = {"format": "pt", _POSITIONS: json.dumps({name: asdict(config)[name] for name in _POSITION_FIELDS})}
@@ -332,7 +334,7 @@ def _take_rows(
         if not ids or rows.shape != (len(ids), matrix.shape[-1]) or min(ids) < 0 or max(ids) >= len(matrix):
             raise UserError(f"trainable_token_indices doesn't match the {len(rows)} rows stored for {module}.")
         whole[name] = replace_rows(ids, rows, matrix.float())
-        if base.config.tie_embeddings and f"lm_head.{_ROWS}" not in tensors:
+        if base.config.tie_embeddings and hf_name(base.config, HEAD).replace("weight", _ROWS) not in tensors:
             whole[HEAD] = whole[name]
 
 

@@ -16,7 +16,6 @@ from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import ArgonneError, UserError
 from argonne.files import read_json, write_json
 from argonne.hub import quiet, reason, within
-from argonne.interop.hf_config import MODELING_FILE
 from argonne.ownership import release
 from argonne.records import from_dict
 
@@ -24,7 +23,7 @@ ANSWER_SECONDS = 15.0
 
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_MODEL_FILES = ("README.md", MODELING_FILE, *_WEIGHT_FILES, *TOKENIZER_FILES, *_ADAPTER_FILES)
+_MODEL_FILES = ("README.md", "modeling_argonne*.py", *_WEIGHT_FILES, *TOKENIZER_FILES, *_ADAPTER_FILES)
 _CHECKPOINT_FILES = ("checkpoint_step_*",)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write."
 

@@ -68,14 +68,10 @@ def attach_plugin(run: Run, plugin: Plugin | None) -> None:
     stored_args: tuple[str, ...] = ()
     if run.stored:
         stored_args = _compare(run.stored, plugin)
-    elif run.origin:
-        from argonne.checkpoint.load import Checkpoint, locate, refuse_edited
-
-        found = locate(run.origin.source, check=False)
-        if isinstance(found, Checkpoint) and found.header.plugin and found.header.edited:
-            stored_args = found.header.plugin.args
-            if not edits:
-                refuse_edited(found)
+    elif run.origin and run.origin_plugin and run.origin_plugin.edits:
+        stored_args = run.origin_plugin.args
+        if not edits:
+            run.origin_plugin.refuse_if_needed(run.origin.source)
     if plugin is None:
         return
     args = split_args(stored_args) | split_args(plugin.args)
@@ -135,8 +131,8 @@ def _refuse_unsupported(run: Run) -> None:
         )
     if run.flags.get("push_to_hub") and not run.flags.get("push_checkpoints"):
         raise UserError(
-            "transformers can't load an edited model, so there would be none to push. Drop --push-to-hub, or add "
-            "--push-checkpoints BRANCH to push the checkpoints alone."
+            "an edited model gets no final/ to push. Drop --push-to-hub, and push later with `argonne export "
+            "--plugin`, or add --push-checkpoints BRANCH to push the checkpoints alone."
         )
 
 

@@ -24,7 +24,7 @@ from argonne.model.tuning import Tuning
 from argonne.planner.hardware import Hardware
 from argonne.planner.partition import require_parts
 from argonne.planner.workload import EditedModel
-from argonne.plugin import Plugin
+from argonne.plugin import Plugin, PluginRecord
 from argonne.settings.finetune import TuningOptions, resolve_tuning
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, group, layered, length_in_tokens, only
 from argonne.settings.presets import DEFAULTS, config_of, continuing, finetuning, preset, under_preset
@@ -52,6 +52,7 @@ class Run:
     stored: StoredRun | None = None
     progress: Progress = field(default_factory=Progress)
     plugin: Plugin | None = None  # with the run's arguments
+    origin_plugin: PluginRecord | None = None  # what the starting model was trained with
     edit: EditedModel | None = None
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
@@ -140,7 +141,8 @@ def from_scratch(given: Flags, hardware: Hardware) -> Run:
     # Before the data is read, refuse a shape that is impossible or can't be exported. Try auto's largest model.
     trial = config_of(layered(auto_preset(flags, 10**13, 1, hardware), flags) if name == "auto" else flags, 1)
     require_parts(trial, flags.get("pp", 1), "Lower --pp, or add layers.")
-    hf_family(trial)
+    if trial.arch != "fast":
+        hf_family(trial)
 
     data, tokenizer = prepare_data(flags)
     vocab_size = flags.get("vocab_size", 32768)
@@ -186,7 +188,7 @@ def _from_model(flags: Flags, finetune: bool) -> Run:
         flags = _under_continuing(flags, base, data)
     if config.block_size > base.block_size:
         tokenizer = with_longer_context(tokenizer, config.block_size)
-    return Run(flags, config, tokenizer, data, tuning, origin)
+    return Run(flags, config, tokenizer, data, tuning, origin, origin_plugin=model.plugin)
 
 
 def _under_continuing(flags: Flags, base: ArgonneConfig, data: Data | None) -> Flags:

@@ -110,5 +110,6 @@ def _inject_backward(ctx: Any, dx: Tensor) -> tuple[Tensor, Tensor, None]:
     return dx, dx.new_ones((), dtype=torch.float32), None
 
 
-define_op(inject_loss, lambda x, loss, name: torch.empty_like(x))
-torch.library.register_autograd("argonne::inject_loss", _inject_backward)
+if __package__ == "argonne.model":  # an export's copy of this file injects nothing, and may share our process
+    define_op(inject_loss, lambda x, loss, name: torch.empty_like(x))
+    torch.library.register_autograd("argonne::inject_loss", _inject_backward)

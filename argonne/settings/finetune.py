@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from argonne.errors import UserError
-from argonne.interop.families import LLAMA_MODULES, hf_name
+from argonne.interop.families import LLAMA_MODULES, hf_name, rename
 from argonne.model.config import EMBEDDING, ArgonneConfig
 from argonne.model.tuning import Lora, Tuning
 from argonne.records import Given
@@ -90,6 +90,8 @@ def _target_names(layer: str, theirs: str) -> tuple[str, ...]:
 def _hf_names(config: ArgonneConfig) -> list[tuple[str, str]]:
     """Pairs of a Hugging Face name and ours. A tied embedding answers to the head's name too."""
     names = [(hf_name(config, name), name) for name in config.parameter_shapes()]
+    if config.arch == "fast":  # its export has our names, and Llama's serve too
+        names += [(rename(name, LLAMA_MODULES), name) for _, name in names]
     return [*names, ("lm_head.weight", EMBEDDING)] if config.tie_embeddings else names
 
 

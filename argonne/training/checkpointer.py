@@ -127,7 +127,7 @@ class Checkpointer:
             trained = checkpoint.weights, job.config, job.tuning, job.tokenizer
             write_adapter(out / "adapter", *trained, base, origin.fingerprint, origin.multimodal)
         if checkpoint.header.edited:
-            log("An edited model gets no final/. `export --plugin` writes one if the edit changes only training.")
+            log("An edited model gets no final/. `argonne export --plugin FILE` writes a folder for transformers.")
         else:
             try:
                 write_folder(model_of(checkpoint, check=False), out / "final", facts=card_facts(checkpoint), run=out)
