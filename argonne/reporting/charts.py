@@ -1,6 +1,7 @@
 """The report's charts and pipeline timelines, laid out in pixels. `figures.html.jinja` turns them into SVG."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
@@ -125,8 +126,19 @@ def thin(curve: Curve, x: Axis) -> Curve:
 
 def _columns(curve: Curve, x: Axis, width: float) -> dict[float, Curve]:
     """Cut a curve into columns that are `width` pixels wide, numbered from the left. Empty ones are left out."""
-    columns = groupby(curve.items(), lambda point: (x.place(point[0]) - x.start) // width)
-    return {number: Curve(points) for number, points in columns}
+
+    def column_of(point: tuple[float, float]) -> float:
+        return (x.place(point[0]) - x.start) // width
+
+    points = list(curve.items())
+    columns = {}
+    start = 0
+    while start < len(points):
+        number = column_of(points[start])
+        end = bisect_right(points, number, start, key=column_of)
+        columns[number] = Curve(points[start:end])
+        start = end
+    return columns
 
 
 def _line(series: Series, x: Axis, y: Axis) -> Line:

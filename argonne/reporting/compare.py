@@ -96,7 +96,7 @@ def ranking_json(sweep: Sweep) -> str:
                 "rank": group.rank,
                 "runs": [other.name for other in group.runs],
                 **{key: {"mean": group.mean(key), "std": group.std(key)} for key in _SCORES},
-                "edges": sweep.edges(group),
+                "edges": group.edges,
             },
             "differences": {name: run.settings.get(name) for name in sweep.differing},
             "settings": run.settings,

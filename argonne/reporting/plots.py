@@ -63,7 +63,7 @@ class Plots:
             Chart("Learning rate", "", each("lr"), small, from_zero=True),
             Chart("Gradient norm", "before clipping", each("grad_norm"), small),
             Chart("Highest loss", "since the last entry", each("loss_max"), small),
-            Chart("Highest gradient norm", "likewise", each("grad_norm_max"), small),
+            Chart("Highest gradient norm", "", each("grad_norm_max"), small),
             Chart("Speed", "tokens per second", each("tokens_per_s"), small, from_zero=True),
             Chart("Memory", "peak, largest worker", each("peak_memory"), small, from_zero=True, show=format_bytes),
         ]
@@ -118,11 +118,8 @@ def final_losses(sweep: Sweep) -> Iterator[Chart]:
             groups = {labels.index(group.setting(name)): group for group in reversed(line)}  # of repeats, the best
             curve = Curve((place, groups[place].mean(sweep.metric)) for place in sorted(groups))
             errors = {place: group.std(sweep.metric) for place, group in groups.items()}
-            words = [f"{other} {line[0].setting(other)}" for other in sweep.swept if other != name]
-            if len(sweep.texts) > 1:
-                words.append(f"text {line[0].text[:8]}")
             bars: dict[float, float] = {place: error for place, error in errors.items() if error}
-            series.append(Series(", ".join(words) or "mean", colour(number), curve, True, bars))
+            series.append(Series(sweep.describe_line(name, line[0]) or "mean", colour(number), curve, True, bars))
         if series:
             places = [f"{name} {label}" for label in labels]
             frame = Frame(*_BIG, len(labels) - 1, (), name, places.__getitem__, labels=labels)

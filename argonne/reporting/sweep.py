@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from argonne.console import first_few, plural
@@ -22,6 +22,7 @@ class Group:
     runs: list[Run]
     text: str  # the hash of their validation text
     rank: int | None = None
+    edges: dict[str, str] = field(default_factory=dict)  # where it is best, at a setting's "lowest" or "highest" value
 
     def scores(self, key: str) -> list[float]:
         """The runs' latest values. One that is behind the others is left out, unless it has diverged."""
@@ -67,6 +68,9 @@ class Sweep:
         self.varied = [name for name in self.differing if name not in _INCIDENTAL]
         self.groups = self._ranked(_over_seeds(alone, self.varied))
         self.swept = _independent(self.groups, self.varied)
+        for name in self.swept:
+            for best, *others in self.lines(name):
+                _note_edge(name, best, others)
 
     @property
     def has_seeds(self) -> bool:
@@ -81,19 +85,12 @@ class Sweep:
                 lines[group.text, others].append(group)
         return [line for line in lines.values() if len({group.setting(name) for group in line}) > 1]
 
-    def edges(self, group: Group) -> dict[str, str]:
-        """Of a best group: the swept settings of which it has the "lowest" or the "highest" value that was tried."""
-        edges = {}
-        for name in self.swept if group.rank == 1 else ():
-            best = group.number(name)
-            tried = [other.number(name) for line in self.lines(name) if group in line for other in line]
-            others = [value for value in tried if value is not None and value != best]
-            if best and others:  # nothing is below 0
-                if best < min(others):
-                    edges[name] = "lowest"
-                elif best > max(others):
-                    edges[name] = "highest"
-        return edges
+    def describe_line(self, name: str, group: Group) -> str:
+        """What sets the line of `name` that has this group apart from the other lines."""
+        words = [f"{other} {group.setting(other)}" for other in self.swept if other != name]
+        if len(self.texts) > 1:
+            words.append(f"text {group.text[:8]}")
+        return ", ".join(words)
 
     @property
     def warning(self) -> str | None:
@@ -107,11 +104,16 @@ class Sweep:
         )
 
     def findings(self) -> Iterator[str]:
-        for group in self.groups:
-            for name, edge in self.edges(group).items():
+        for name in self.swept:
+            places = defaultdict(list)
+            for group in self.groups:
+                if name in group.edges:
+                    places[group.setting(name), group.edges[name]].append(self.describe_line(name, group))
+            for (value, edge), lines in places.items():
+                where = f" with {first_few(lines, 3, '; ')}" if len(lines) < len(self.lines(name)) else ""
                 yield (
-                    f"The best {flag_name(name)}, {group.setting(name)}, is at the grid's edge: it is the {edge} that "
-                    "was tried, so a better one may lie beyond."
+                    f"The best {flag_name(name)}{where} is {value}, at the grid's edge. It is the {edge} that was "
+                    "tried, so a better one may lie beyond."
                 )
         unfinished = sum(run.status != "finished" for run in self.runs)
         if unfinished and len(self.runs) > 1:
@@ -128,6 +130,17 @@ class Sweep:
             if math.isfinite(score) and (len(rivals) > 1 or len(self.texts) == 1):
                 group.rank = 1 + sum(rival < score for rival in rivals)
         return sorted(groups, key=lambda group: (group.rank is None, self.texts.index(group.text), scores[group]))
+
+
+def _note_edge(name: str, best: Group, others: list[Group]) -> None:
+    value = best.number(name)
+    tried = {other.number(name) for other in others}
+    rest = [number for number in tried if number is not None and number != value]
+    if best.rank and value and rest:  # nothing is below 0
+        if value < min(rest):
+            best.edges[name] = "lowest"
+        elif value > max(rest):
+            best.edges[name] = "highest"
 
 
 def _differing(runs: Sequence[Run]) -> list[str]:

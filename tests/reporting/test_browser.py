@@ -48,7 +48,7 @@ def test_the_ranking_the_edge_and_the_final_losses_are_shown(show):
     page = show(write_grid({0.01: 3.0, 0.002: 3.5, 0.1: 2.5}))
     best = page.locator("#ranking tr").nth(1).locator("td").all_inner_texts()
     assert best[:5] == ["1", "3", "2.5000 ± 0.1000", "1.2500 ± 0.0500", "0.1"]
-    assert page.get_by_text("The best --lr, 0.1, is at the grid's edge").is_visible()
+    assert page.get_by_text("The best --lr is 0.1, at the grid's edge").is_visible()
     dots = [dot.bounding_box() for dot in page.locator("#ranking circle").all()]
     assert dots[0]["x"] < dots[1]["x"] < dots[2]["x"] and dots[0]["y"] < dots[1]["y"] < dots[2]["y"]
     for width in (1280, 390):

@@ -30,8 +30,7 @@ def sweep_of(*folders):
 
 
 def edges_of(*folders):
-    sweep = sweep_of(*folders)
-    return sweep.edges(sweep.groups[0])
+    return sweep_of(*folders).groups[0].edges
 
 
 def test_seeds_are_ranked_by_their_mean_and_not_by_the_luckiest(capsys):
@@ -83,16 +82,19 @@ def test_a_run_with_no_validation_closes_the_grid_only_if_it_diverged():
 
 
 def test_a_grid_has_a_chart_for_each_swept_setting_and_none_for_what_follows_from_them():
-    losses = {(64, 0.1): 3.5, (64, 0.2): 3.4, (64, 0.4): 3.6, (128, 0.1): 3.1, (128, 0.2): 3.0, (128, 0.4): 3.2}
+    losses = {(64, 0.1): 3.5, (64, 0.2): 3.4, (64, 0.4): 3.3, (128, 0.1): 3.1, (128, 0.2): 3.0, (128, 0.4): 3.2}
     folders = [
         write_run(f"{width}-{decay}", loss, n_head=width // 32, n_embd=width, lr=1 / width, weight_decay=decay)
         for (width, decay), loss in losses.items()
     ]
-    assert edges_of(*folders) == {"n_embd": "highest"}
+    assert [finding.partition(", at the grid's edge")[0] for finding in sweep_of(*folders).findings()] == [
+        "The best --n-embd is 128",
+        "The best --weight-decay with n_embd 64 is 0.4",
+    ]
     by_width, by_decay = final_losses(sweep_of(*folders))
     assert (by_width.frame.labels, by_decay.frame.labels) == (["64", "128"], ["0.1", "0.2", "0.4"])
     drawn = {line.series.label: line.series.curve for line in by_decay.lines}
-    assert drawn == {"n_embd 128": {0: 1.55, 1: 1.5, 2: 1.6}, "n_embd 64": {0: 1.75, 1: 1.7, 2: 1.8}}
+    assert drawn == {"n_embd 128": {0: 1.55, 1: 1.5, 2: 1.6}, "n_embd 64": {0: 1.75, 1: 1.7, 2: 1.65}}
 
 
 def test_runs_are_ranked_only_within_one_hash_of_their_text(capsys):
