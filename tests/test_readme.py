@@ -1,5 +1,6 @@
 """The docs' links, and their commands and examples, run as written on a text so short that `auto` ends in seconds."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import yaml
 
 from argonne.launch.run import run_from_keywords
 from tests.runs import TINY, as_arguments, column, write_text
@@ -58,6 +60,28 @@ def test_the_tutorial_goes_from_text_to_a_chat(tmp_path):
     assert answer in result.stdout
     for made in ("base/final", "report.html", "my-model/model.safetensors"):
         assert (tmp_path / made).exists()
+
+
+def sweep_script(folder, story, mark):
+    """The docs' sweep that has this mark, with a tiny base.yaml for it."""
+    (folder / "base.yaml").write_text(yaml.safe_dump(TINY | {"data": [str(story)], "n_layer": 1, "compile": False}))
+    (script,) = (block for block in code_blocks("docs/training.md", "bash") if mark in block)
+    return script
+
+
+def assert_three_groups_of_two_seeds(folder):
+    runs = json.loads(shell("argonne report sweep/* --json", folder).stdout)
+    assert {run["status"] for run in runs} == {"finished"}
+    groups = {run["group"]["rank"]: run["group"]["runs"] for run in runs}
+    assert [sorted(groups[rank]) for rank in (1, 2, 3)] == [[f"{lr}e-3-0", f"{lr}e-3-1"] for lr in (8, 4, 2)]
+    assert runs[0]["group"]["edges"] == {"lr": "highest"}
+
+
+@pytest.mark.slow
+def test_the_sweep_s_loop(story, tmp_path):
+    result = shell(sweep_script(tmp_path, story, "argonne report sweep"), tmp_path, ARGONNE_CACHE=str(tmp_path / "new"))
+    assert "The best --lr is 0.008, at the grid's edge" in result.stdout, result.stderr
+    assert_three_groups_of_two_seeds(tmp_path)
 
 
 def prose(page):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from argonne import cli, export, report
+from argonne import cli, export, report, train
 from argonne.checkpoint.format import list_checkpoints
 from argonne.checkpoint.load import open_model, read_checkpoint
 from argonne.checkpoint.logs import read_log
@@ -298,6 +298,13 @@ def test_a_refused_argument_stays_text(capsys, words):
     code, said = said_by(capsys, lambda: export.main(words))
     assert code == 2 and r"\x1b[2J\u202e" in said and "\x1b" not in said and "\u202e" not in said
     assert cli.parse(export.Options, [words[-1].lstrip("-x")], "export").model == "\x1b[2J\u202e"
+
+
+@pytest.mark.parametrize("words", [["--preset", "\x1b[2J\u202e"], ["--config", "run.yaml"]], ids=["flag", "file"])
+def test_a_refused_preset_stays_text(capsys, words):
+    Path("run.yaml").write_text(r'preset: "\e[2J\u202e"')
+    code, said = said_by(capsys, lambda: train.main(["--data", "text.txt", *words]))
+    assert code == 2 and r"\x1b[2J\u202e" in said and "\x1b" not in said and "\u202e" not in said
 
 
 def test_a_command_that_is_locked_out_does_not_run_its_exit_hook():

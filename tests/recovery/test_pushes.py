@@ -112,14 +112,14 @@ def uploads_and_settings(hub, out):
 
 
 @pytest.mark.slow
-def test_no_text_of_a_fine_tune_s_data_is_stored_or_uploaded(hub, monkeypatch, tmp_path_factory):
+def test_no_text_of_a_fine_tune_s_data_or_of_on_exit_is_stored_or_uploaded(hub, monkeypatch, tmp_path_factory):
     keep_wandb_offline(monkeypatch, tmp_path_factory.mktemp("wandb"))
     import wandb
 
     rows = ({"prompt": f"XQZ{number}", "completion": "no"} for number in range(4))
     Path("private.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     pretrain(block_size=64)
-    tune(**PUSH, data="private.jsonl", track="wandb", sample_every=2)
+    tune(**PUSH, data="private.jsonl", track="wandb", sample_every=2, on_exit="true XQZ")
     wandb.teardown()
     assert read_log(Path("tuned"), "samples")[0]["prompt"].startswith("XQZ")
     assert read_wandb(Path("tuned"))[0][2]["samples"] and pushed(hub, "saves", "checkpoint_step_4.pth")

@@ -18,6 +18,7 @@ from tests.interop import hub_server
 from tests.launch import stand_ins
 from tests.runs import as_arguments
 from tests.slurm.private_cluster import PATIENCE, missing_programs, private_cluster, wait_until
+from tests.test_readme import assert_three_groups_of_two_seeds, sweep_script
 from tools.driver import TINY, Run
 
 pytestmark = pytest.mark.slurm
@@ -207,3 +208,11 @@ def test_one_job_and_three_on_slurm_prepare_the_same_batches(slurm, tmp_path):
     assert "TimeLimit=00:07:00" in slurm("scontrol", "show", "job")
     refused = jobs.run(tmp_path, slurm.environment, "other", *flags, "partition=none")
     assert refused.returncode == 2 and "sbatch refused the jobs" in refused.stderr
+
+
+def test_the_docs_sweep_as_an_array(run, story):
+    (run.home / "sweep.sh").write_text(sweep_script(run.home, story, "--array"))
+    run.variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run.sbatch("sweep.sh")
+    wait_until(run.has_ended, lambda: run.output)
+    assert_three_groups_of_two_seeds(run.home)

@@ -4,11 +4,13 @@ import json
 
 import pytest
 
-from argonne import evaluate, finetune
+from argonne import evaluate, finetune, report
+from argonne.reporting.plots import Plots
+from argonne.reporting.runs import read_runs
 from tests.data.chat.styles import write_rows
 from tests.data.samples import prose, some_documents, write_jsonl
 from tests.inference.models import tiny_model
-from tests.runs import as_arguments, checked_run, rows, write_text
+from tests.runs import TINY, as_arguments, checked_run, column, rows, write_text
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +48,10 @@ def test_continued_pretraining_has_a_curve_for_each_item_from_step_0(tmp_path, c
             expected = evaluated(capsys, model, "--data", item)["val_loss"]
             assert logged[step]["sources"][item]["val_loss"] == pytest.approx(expected, abs=1e-4)
     assert len({row["val_text"] for row in logged.values()}) == 1
+    (run,) = read_runs([tmp_path / "run"])
+    drawn = {chart.title: chart.lines[0].series.curve for chart in Plots([run], {run: "red"}).others()}
+    for item in items:
+        assert drawn[item] == {step: row["sources"][item]["val_loss"] for step, row in logged.items()}
 
 
 def test_a_mix_with_one_val_data_gives_its_sources_no_loss(tmp_path, capsys):
@@ -76,3 +82,20 @@ def test_a_fine_tune_has_a_curve_for_each_item_which_evaluate_repeats(tmp_path, 
     assert (first["step"], list(first["sources"])) == (0, items)
     for item, expected in evaluated(capsys, "run", "--data", *items)["sources"].items():
         assert last["sources"][item]["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
+
+
+def test_report_ranks_two_vocabularies_and_a_stream_on_one_text_but_not_a_rewritten_one(tmp_path, capsys):
+    flags = TINY | SHORT | {"data": "train.txt", "val_data": "replay.txt", "eval_tokens": 100, "n_layer": 1}
+    changes = {"small": {}, "large": {"vocab_size": 330}, "streamed": {"streaming": True}, "rewritten": {}}
+    for name, change in changes.items():
+        if name == "rewritten":
+            (tmp_path / "replay.txt").write_text(prose(300, seed=10), encoding="utf-8")
+        checked_run(**flags | change, out=name)
+    capsys.readouterr()
+    assert report.main([*changes, "--json"]) == 0
+    runs = {run["name"]: run for run in json.loads(capsys.readouterr().out)}
+    assert runs.pop("rewritten")["rank"] is None
+    assert runs["small"]["parameters"] < runs["large"]["parameters"]
+    assert [run["rank"] for run in runs.values()] == [1, 2, 3]
+    (size,) = {column(tmp_path / name, "val_bytes")[4] for name in runs}
+    assert 370 < size <= 400
