@@ -85,7 +85,7 @@ class TextFile:
         head = self.stream.peek()
         self.is_warc = False
         if self.format == "text" and not reading.format and reading.version >= 3:
-            self.is_warc = head.startswith(b"WARC/1.")
+            self.is_warc = head.removeprefix(codecs.BOM_UTF8).startswith(b"WARC/1.")
             for magic, kind in _NOT_PLAIN.items():
                 if re.match(magic, head):
                     raise UserError(f"{file} is not text, but {kind}.")

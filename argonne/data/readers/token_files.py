@@ -80,6 +80,8 @@ def read_token_file(
                 f"{file} has ids from {ids.min()} to {ids.max()}, outside the vocabulary of {tokenizer.vocab_size}. "
                 f"Give --tokenizer the tokenizer that made them, or name their --format if it isn't {ids.dtype}."
             )
+        if len(ids) == BLOCK_TOKENS and not ids.any():  # nanoGPT allots the whole file before it fills it
+            raise UserError(f"{file} has {len(ids):,} zeros at id {start:,}. Let the script that writes it finish.")
         *documents, rest = np.split(ids.astype(np.uint32), np.flatnonzero(ids == tokenizer.end_id) + 1)
         for document in documents:
             yield document, start, True
@@ -106,6 +108,8 @@ def layout_of(file: Path, reading: ReadOptions, tokenizer: Tokenizer) -> Layout:
             layout = _megatron_layout(index)
         else:
             layout = _bare_layout(file, head, reading, tokenizer)
+    except UserError:
+        raise
     except (struct.error, ValueError, KeyError) as error:
         raise damaged(file, f"its header or index can't be read: {error}") from error
     if layout.position(layout.tokens) != size:
@@ -118,7 +122,7 @@ def _numpy_layout(file: Path, head: bytes) -> Layout:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(stream)
     if dtype.kind not in "iu" or is_fortran:
-        raise UserError(f"{file} holds {dtype} of shape {shape}, and not token ids. Save integers, in C order.")
+        raise UserError(f"{file} holds {dtype} of shape {shape}, but token ids are integers in C order. Save them so.")
     if len(shape) == 2 and shape[1] > 1:
         before, last = np.load(file, mmap_mode="r")[:1000, -2:].T
         if np.mean(before == last) > 0.1:

@@ -34,7 +34,10 @@ def read_wet(source: TextFile, offset: int, number: int) -> Iterator[Record]:
         page = source.stream.read(length)
         if len(page) < length:
             raise damaged(source.file, f"it ends inside record {number}")
+        ending = source.stream.readline()
+        if ending.strip():
+            raise damaged(source.file, f"record {number} differs from its Content-Length, as after an edit")
         if kind == "conversion":
-            yield Record({"text": page}, source.file, start, number, "record")
-        offset += len(line) + length
+            yield Record({"text": page.replace(b"\r\n", b"\n")}, source.file, start, number, "record")
+        offset += len(line) + length + len(ending)
         number += 1

@@ -391,6 +391,13 @@ def test_a_crawl_s_extracts_are_its_pages_and_its_archives_are_refused(tmp_path)
         read_documents(save(tmp_path / "a.warc.gz", warc(("response", b"HTTP/1.1 200 OK\r\n\r\n\x89PNG\0\0\0"))))
 
 
+def test_an_extract_with_a_bom_or_crlf_gives_its_pages_unless_an_editor_changed_their_lengths(tmp_path):
+    content = gzip.decompress(warc(("conversion", b"one\r\ntwo"), ("conversion", b"three\nfour")))
+    assert read_documents(save(tmp_path / "a.wet", b"\xef\xbb\xbf" + content)) == ["one\ntwo", "three\nfour"]
+    with pytest.raises(UserError, match="record 2 differs from its Content-Length"):
+        read_documents(save(tmp_path / "a.wet", content.replace(b"three\n", b"three\r\n")))
+
+
 @pytest.mark.usefixtures("cache")
 @pytest.mark.parametrize("layout", ["{0}\n<|endoftext|>\n", "<|endoftext|>\r\n{0}\r\n", "{0}\n</s> \n</s>\n"])
 def test_an_end_token_on_a_line_of_its_own_ends_a_document(tmp_path, layout):

@@ -249,7 +249,9 @@ def test_what_holds_no_plain_ids_is_named(tmp_path):
         (tmp_path / "a.bin.gz", "Unpack it"),
         (tmp_path / "b.bin", "index can't be read"),
         (datatrove(tmp_path / "c.ds", IDS), "loss mask.*--format tokens"),
-        (npy(tmp_path / "d.npy", IDS, "<f4"), "float32"),
+        (npy(tmp_path / "d.npy", IDS, "<f4"), r"d\.npy holds float32.*so\.$"),
+        (npy(tmp_path / "f.npy", np.reshape(IDS, (30, -1)).T), r"in C order.*so\.$"),
+        (bare(tmp_path / "g.bin", IDS + [0] * 140_000), "65,536 zeros at id"),
         (npy(tmp_path / "e.npy", IDS, object), "object"),
     ]:
         with pytest.raises(UserError, match=said):
