@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from argonne.model.config import CPU_BLOCK, uses_blockwise_attention
+from argonne.model.config import cpu_blocks, uses_blockwise_attention
 from argonne.model.custom_op import define_op
 from argonne.model.masks import MASK_BLOCK, MaskFunction, mask_rows
 
@@ -82,7 +82,7 @@ def cpu_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """Skips the masked scores, which torch's CPU kernel computes. The mask may be a list of `document_lengths`."""
+    """Skips the masked scores, which torch's CPU kernel computes. The mask may be `document_lengths` or a window."""
     if isinstance(attn_mask, list):
         # Each document is a call of its own. As [1, its length, heads, head_dim], it is a view of its batch.
         documents = (_swap(x).flatten(0, 1)[None].split(attn_mask, dim=1) for x in (q, k, v))
@@ -91,10 +91,14 @@ def cpu_attention(
             query, key, value = map(_swap, document)
             outputs.append(_swap(F.scaled_dot_product_attention(query, key, value, None, dropout_p, True, **options)))
         return _swap(torch.cat(outputs, dim=1).view_as(_swap(q)))
-    plain = is_causal and not dropout_p and "scale" not in options and q.dtype != torch.float16
-    if plain and q.requires_grad and uses_blockwise_attention(q.shape[2], q.dtype == torch.bfloat16):
-        y, *_ = torch.ops.argonne.blockwise_attention(_swap(q), _swap(k), _swap(v))
+    time = q.shape[2]
+    window = attn_mask if isinstance(attn_mask, int) else None
+    plain = (is_causal or window) and not dropout_p and "scale" not in options and q.dtype != torch.float16
+    if plain and q.requires_grad and uses_blockwise_attention(time, q.dtype == torch.bfloat16):
+        y, *_ = torch.ops.argonne.blockwise_attention(_swap(q), _swap(k), _swap(v), window or time)
         return _swap(y)
+    if window:
+        attn_mask = _band(time, window)
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
 
 
@@ -114,11 +118,19 @@ def document_lengths(mask: Tensor, positions: Tensor) -> Any:
     return starts.flatten().cumsum(dim=0).bincount()[1:].tolist()
 
 
-# Blockwise causal attention, on [batch, time, heads, head_dim]: a block of queries reads only the keys up to its end.
+def window_size(mask: Tensor, window: int) -> Any:
+    """The size of a sliding window, if that is all that `mask` says and blockwise attention may take it."""
+    time = mask.shape[-1]
+    if uses_blockwise_attention(time, bf16=True) and (mask == _band(time, window)).all():
+        return window
+    return mask
 
 
-def _blocks(time: int) -> list[tuple[int, int]]:
-    return [(start, min(start + CPU_BLOCK, time)) for start in range(0, time, CPU_BLOCK)]
+def _band(time: int, window: int) -> Tensor:
+    return torch.ones(time, time, dtype=torch.bool).tril().triu(1 - window)
+
+
+# Blockwise causal attention, on [batch, time, heads, head_dim]: a block of queries reads only the keys that it can see.
 
 
 def _by_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -132,51 +144,57 @@ def _by_token(x: Tensor, batch: int, time: int) -> Tensor:
     return x.view(batch, len(x) // batch, time, -1, x.shape[-1]).transpose(1, 2)
 
 
-def blockwise_attention(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
     """Returns the output, followed by each block's attention weights for the backward pass."""
     batch, time, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     group = heads // kv_heads
     y = q.new_empty(q.shape)
     q, k, v = (_by_head(x, kv_heads) for x in (q, k, v))
-    future = q.new_full((CPU_BLOCK, CPU_BLOCK), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
     weights = []
-    for start, end in _blocks(time):
-        scores = (q[:, start * group : end * group] * head_dim**-0.5) @ k[:, :end].mT
-        scores[:, :, start:] += future[: scores.shape[1], : end - start]
+    for first, start, end in cpu_blocks(time, window):
+        size = end - start
+        hidden = q.new_full((size, size), -torch.inf)
+        scores = (q[:, start * group : end * group] * head_dim**-0.5) @ k[:, first:end].mT
+        scores[:, :, -size:] += hidden.triu(1).repeat_interleave(group, dim=0)  # the future
+        if end > window:
+            scores[:, :, :size] += hidden.tril(start - first - window).repeat_interleave(group, dim=0)  # the far past
         weights.append(torch.softmax(scores, dim=-1, out=scores))
-        y[:, start:end].unflatten(2, (kv_heads, group)).copy_(_by_token(scores @ v[:, :end], batch, end - start))
+        y[:, start:end].unflatten(2, (kv_heads, group)).copy_(_by_token(scores @ v[:, first:end], batch, size))
     return [y, *weights]
 
 
-def blockwise_attention_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> list[Tensor]:
+def blockwise_attention_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int, saved: list[Tensor]
+) -> list[Tensor]:
     batch, time, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     group = heads // kv_heads
     scale = head_dim**-0.5
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     dy, q, k, v = (_by_head(x, kv_heads) for x in (dy, q, k, v))
-    for (start, end), weights in zip(_blocks(time), saved, strict=True):
+    for (first, start, end), weights in zip(cpu_blocks(time, window), saved, strict=True):
         rows = slice(start * group, end * group)
-        dscores = torch.ops.aten._softmax_backward_data(dy[:, rows] @ v[:, :end].mT, weights, -1, q.dtype)
+        dscores = torch.ops.aten._softmax_backward_data(dy[:, rows] @ v[:, first:end].mT, weights, -1, q.dtype)
         for total, term, factor in (
-            (dq[:, start:end], dscores @ k[:, :end], scale),
-            (dk[:, :end], dscores.mT @ q[:, rows], scale),
-            (dv[:, :end], weights.mT @ dy[:, rows], 1),
+            (dq[:, start:end], dscores @ k[:, first:end], scale),
+            (dk[:, first:end], dscores.mT @ q[:, rows], scale),
+            (dv[:, first:end], weights.mT @ dy[:, rows], 1),
         ):
             total.unflatten(2, (kv_heads, -1)).add_(_by_token(term, batch, total.shape[1]), alpha=factor)
     return [dq, dk, dv]
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs, *output[1:])
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *qkv, ctx.window = inputs
+    ctx.save_for_backward(*qkv, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _autograd_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor, ...]:
+def _autograd_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     q, k, v, *saved = ctx.saved_tensors
-    return tuple(torch.ops.argonne.blockwise_attention_backward(gradients[0], q, k, v, saved))
+    return *torch.ops.argonne.blockwise_attention_backward(gradients[0], q, k, v, ctx.window, saved), None
 
 
 # Neither reads a tensor's values on the host, so each gives its own shapes when it is run on fake tensors.

@@ -329,6 +329,11 @@ def chunk_rows(vocab: int, on_gpu: bool) -> int:
     return max(2**22 // vocab, 512)
 
 
+def cpu_blocks(time: int, window: int) -> list[tuple[int, int, int]]:
+    """The blocks of blockwise attention: each one's first key, its first query, and the end of both."""
+    return [(max(0, start - window), start, min(start + CPU_BLOCK, time)) for start in range(0, time, CPU_BLOCK)]
+
+
 def uses_blockwise_attention(time: int, bf16: bool) -> bool:
     """Whether a CPU trains with blockwise attention. Short sequences gain little in fp32, and long ones cost memory."""
     return time <= 1024 and (bf16 or time >= 256)

@@ -85,6 +85,7 @@ def apply_kernels(stage: Stage, plan: Plan) -> None:
     if _only_kernels_read_masks(stage, attend):
         has_dropout = stage.config.classic and stage.config.dropout > 0  # FlexAttention has none
         stage.uses_block_masks = on_gpu and not has_dropout
+        stage.uses_window_sizes = can_sync
         stage.uses_document_lengths = can_sync and not plan.compile  # each batch's lengths would compile anew
 
 

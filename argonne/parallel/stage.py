@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from argonne.batch import IGNORE
 from argonne.errors import UserError
-from argonne.kernels.attention import block_mask, document_lengths
+from argonne.kernels.attention import block_mask, document_lengths, window_size
 from argonne.kernels.cross_entropy import (
     Softmax,
     ends_in_matmul,
@@ -56,6 +56,7 @@ class Stage(GPT):
     skip_unlabelled = False
     uses_block_masks = False  # FlexAttention's, in place of dense masks
     uses_document_lengths = False
+    uses_window_sizes = False
     all_reduces = True  # whether HSDP's groups sum their gradients in this run of the schedule
 
     def __init__(self, model: GPT, parts: range, dtype: torch.dtype) -> None:
@@ -117,8 +118,12 @@ class Stage(GPT):
         time = positions.shape[1]
         if cache is not None or not self.uses_block_masks:
             mask = super().attention_mask(positions, packed, cache, window)
-            if self.uses_document_lengths and packed and cache is None and mask is not None:
+            if cache is not None or mask is None:
+                return mask
+            if self.uses_document_lengths and packed:
                 return document_lengths(mask, positions)
+            if self.uses_window_sizes and window and not packed:
+                return window_size(mask, window)
             return mask
         if packed:
             return block_mask(gpt.is_visible, positions, window)

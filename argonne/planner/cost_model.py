@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from argonne.model.config import CPU_BLOCK, ArgonneConfig, chunk_rows, uses_blockwise_attention
+from argonne.model.config import ArgonneConfig, chunk_rows, cpu_blocks, uses_blockwise_attention
 from argonne.planner.hardware import Hardware
 from argonne.planner.links import Collective, Links, links_of
 from argonne.planner.plan import Plan, Precision
@@ -120,7 +120,8 @@ def _pass_seconds(work: Workload, shard: Shard, plan: Plan, speeds: Speeds) -> t
     matmuls = config.n_experts / plan.ep / config.experts_per_token if part.experts else 1  # that share the tokens
     rows = tokens + matmuls * speeds.half_rate_rows
     per_weight = 2 * rows * (1 + speeds.half_rate_width / config.n_embd) / speeds.matmul
-    keys = mean_keys(work.block_size, part.window if plan.on_gpu else None)  # a CPU skips no masked window
+    skips_masked = plan.on_gpu or uses_blockwise_attention(work.block_size, bf16=plan.itemsize == 2)
+    keys = mean_keys(work.block_size, part.window if skips_masked else None)
     square = 2 * (2 * keys + _DIAGONAL) * config.n_head * config.head_dim if part.kind == "attention" else 0
     attention = tokens * square / plan.tp / speeds.attention
     moved = part.saved * _saved_by_rank(config, part, plan) * (2.0 if plan.compile else 4.0)
@@ -218,7 +219,7 @@ def _bytes(work: Workload, shard: Shard, plan: Plan) -> tuple[float, float, floa
 
     activations = tokens * part.saved * _saved_by_rank(config, part, plan)
     if part.kind == "attention" and not plan.on_gpu:
-        activations += tokens * config.n_head / plan.tp * _kept_attention_weights(work, itemsize)
+        activations += tokens * config.n_head / plan.tp * _kept_attention_weights(work, part.window, itemsize)
     scratch = activations + (4 if itemsize == 4 else 6) * part.trained  # a gradient before it is summed, and its cast
     if plan.fsdp and plan.pp == 1 and part.is_sublayer:  # its weights, and those prefetched
         scratch += 2 * itemsize * part.parameters
@@ -288,12 +289,14 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, plan: Plan) -> float:
     return norm if kind == "head" else n_embd * mask
 
 
-def _kept_attention_weights(work: Workload, itemsize: int) -> float:
-    """The bytes of attention weights that a CPU saves for a query: half a row if blockwise, and three with dropout."""
+def _kept_attention_weights(work: Workload, window: int | None, itemsize: int) -> float:
+    """The bytes of attention weights that a CPU saves for a query: its keys' if blockwise, or 3 rows with dropout."""
     time = work.block_size
     if work.config.classic and work.config.dropout:
         return 12 * time
-    return itemsize * min(time, (time + CPU_BLOCK) / 2) if uses_blockwise_attention(time, bf16=itemsize == 2) else 0
+    if not uses_blockwise_attention(time, bf16=itemsize == 2):
+        return 0
+    return itemsize * np.mean([end - first for first, _, end in cpu_blocks(time, window or time)], dtype=float)
 
 
 def muon_stack_size(elements: int) -> int:

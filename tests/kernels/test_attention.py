@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from argonne.kernels.attention import block_mask, cpu_attention, document_lengths, gpu_attention
+from argonne.kernels.attention import block_mask, cpu_attention, document_lengths, gpu_attention, window_size
 from argonne.model.gpt import is_visible
 from argonne.parallel.stage import split
 from tests.kernels.recorder import NoHostReads
@@ -54,6 +54,18 @@ def test_the_cpu_kernels_are_the_formula(rows, kernel):
         y = cpu_attention(*inputs, mask, 0.0, mask is None, enable_gqa=True)
     assert any(kernel in event.name for event in profile.events())
     assert_close(with_gradients(y, inputs), with_gradients(by_the_formula(*inputs, positions), inputs))
+
+
+@pytest.mark.parametrize(("time", "window"), [(300, 1), (300, 5), (300, 128), (300, 200), (257, 256), (20, 5)])
+def test_a_window_s_size_stands_for_its_mask(time, window):
+    inputs = [y.requires_grad_() for y in heads(time, 6)]
+    mask = tiny_gpt(block_size=300).attention_mask(torch.arange(time)[None], False, None, window)
+    assert window_size(mask, window) == window
+    assert window_size(mask, window + 1) is mask
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+    assert_close(
+        with_gradients(cpu_attention(*inputs, window, enable_gqa=True), inputs), with_gradients(expected, inputs)
+    )
 
 
 @pytest.mark.parametrize("time", [7, 300])

@@ -37,6 +37,7 @@ SEVEN_B = ArgonneConfig(32768, 4096, 36, 32, 4096, arch="modern", n_kv_head=8, m
 SEVEN_B = replace(SEVEN_B, tie_embeddings=False)
 SHALLOW = replace(SEVEN_B, n_layer=8)  # a fake operator takes longer than a small real one
 TIED = replace(SHALLOW, tie_embeddings=True)
+OLMO = replace(SHALLOW, arch="olmo2", n_layer=2)
 EXPERTS = replace(SHALLOW, n_layer=4, n_experts=64, experts_per_token=8, mlp_width=1024)
 
 PLANS = {  # the model, the pipeline rank that is run, the runs of the schedule in a step, and the plan
@@ -44,6 +45,7 @@ PLANS = {  # the model, the pipeline rank that is run, the runs of the schedule 
     "HSDP in fp8": (SHALLOW, 0, 2, {"fsdp": True, "fsdp_group": 8, "precision": "fp8"}),
     "replicas": (TIED, 0, 2, {}),
     "tp and FSDP, checkpointed": (SHALLOW, 0, 1, {"tp": 8, "fsdp": True, "activation_checkpointing": True}),
+    "OLMo under tp, checkpointed": (OLMO, 0, 1, {"tp": 8, "fsdp": True, "activation_checkpointing": True}),
     "tp, cp and replicas": (SHALLOW, 0, 1, {"tp": 4, "cp": 2}),
     "a middle stage": (SHALLOW, 2, 1, {"pp": 4, "schedule": "interleaved"}),
     "a tied last stage under HSDP": (TIED, 3, 2, {"pp": 4, "fsdp": True, "fsdp_group": 8}),
