@@ -82,6 +82,9 @@ def assert_same_run(out, reference, atol=2e-4):
         pytest.param("tokens", ("qwen3", True, VOCAB + 7), marks=slow),
         pytest.param("tokens", ("gpt2", True), marks=slow),
         pytest.param("nf4", ("gpt2", False), marks=slow),
+        *(pytest.param("lora", (family, False), marks=slow) for family in ("mistral", "olmo2")),
+        *(pytest.param("nf4", (family, True), marks=slow) for family in ("smollm3", "olmo3")),
+        pytest.param("tokens", ("gemma3_text", True), marks=slow),
     ],
 )
 def test_peft_on_the_adapter_gives_the_logits_of_final(bases, runs, method, form):
@@ -271,3 +274,31 @@ def test_a_longer_context_is_claimed_only_where_it_was_learned_and_the_adapter_h
     final, adapter = (ArgonneModel.from_pretrained(out / name) for name in ("final", "adapter"))
     assert final.config.block_size == adapter.config.block_size == context * (8 if yarn else 1)
     assert_close(adapter(IDS)[0], final(IDS)[0], **CLOSE)
+
+
+@slow
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_train_gives_a_starting_model_adapters_on_plain_text(quantize, bases, story, tmp_path):
+    """From YAML, and resumed on two stages with neither the file nor the flags."""
+    if quantize:
+        pytest.importorskip("bitsandbytes")
+    base = bases("gemma3_text")
+    (tmp_path / "lora.yaml").write_text(json.dumps({"init-from": str(base), "lora-rank": 4, "quantize": quantize}))
+    shared = f"--data {story} {SHORT} --block-size 16 --eval-tokens 300"
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    assert train.main(f"{shared} --config {tmp_path / 'lora.yaml'} --out {whole}".split()) == 0
+    assert all(".adapter." in name for name in read_checkpoint(whole / "checkpoint_step_6.pth").weights)
+    merged = load_stock(whole / "final")(IDS).logits
+    assert_close(load_with_peft(base, whole / "adapter")(IDS).logits, merged, **CLOSE)
+    assert not torch.allclose(load_stock(base)(IDS).logits, merged, atol=0.01)
+
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("final", "adapter", "*step_6*"))
+    with pytest.raises(UserError, match="another fine-tuning method"):
+        train.main(f"{shared} --out {resumed} --lora-rank 8".split())
+    assert train.main(f"{shared} --out {resumed} --pp 2".split()) == 0
+    assert_same_run(resumed, whole)
+
+
+def test_adapters_need_a_starting_model(story, tmp_path):
+    with pytest.raises(UserError, match=r"--lora-rank freezes.*--init-from"):
+        train.main(f"--data {story} --out {tmp_path} --lora-rank 4".split())

@@ -45,7 +45,7 @@ RUN = (
     "plugin-args window full-attention-every embedding-norm fsdp-group network gpus-per-node"
 )
 FLAGS = {
-    "train": f"{RUN} preset init-from",
+    "train": f"{RUN} preset init-from lora-rank lora-alpha lora-dropout lora-targets quantize unfreeze",
     "finetune": f"{RUN} model prompt-column response-column chat-template mask-between train-on-all add-tokens "
     "lora-rank lora-alpha lora-dropout lora-targets quantize unfreeze",
     "prepare": f"{DATA} preset",

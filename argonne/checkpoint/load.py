@@ -248,7 +248,7 @@ def model_of(checkpoint: Checkpoint, check: bool) -> SavedModel:
 def open_origin(origin: Origin, run: Path, check: bool) -> tuple[str, SavedModel]:
     """Find the model that the run in the folder `run` started from. Returns its path or Hub id, and the model."""
     opener = partial(open_model, revision=origin.revision, n_head=origin.n_head, check=check, edited=True)
-    fix = "Put that one back, or resume with its new place as --model."
+    fix = "Put that one back, or resume with its new place as --model or --init-from."
     try:
         found = find_base(origin.source, origin.fingerprint, run, opener, check)
     except UserError as error:

@@ -26,7 +26,7 @@ from argonne.planner.partition import require_parts
 from argonne.planner.workload import EditedModel
 from argonne.plugin import Plugin, PluginRecord
 from argonne.settings.finetune import TuningOptions, resolve_tuning
-from argonne.settings.flags import LENGTHS, Flags, batch_size_of, group, layered, length_in_tokens, only
+from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, group, layered, length_in_tokens, only
 from argonne.settings.presets import DEFAULTS, config_of, continuing, finetuning, preset, under_preset
 from argonne.training.job import Progress
 from argonne.training.recipe import (
@@ -136,6 +136,9 @@ def _from_checkpoint(given: Flags, stored: StoredRun) -> Run:
 def from_scratch(given: Flags, hardware: Hardware) -> Run:
     if given.get("yarn"):
         raise UserError("--yarn extends a trained model's context. Give --branch-from or --init-from, or drop it.")
+    for name, value in only(TuningOptions, given).items():
+        if value:
+            raise UserError(f"{flag_name(name)} freezes a trained model's weights. Give --init-from, or drop it.")
     name = given.get("preset", "auto")
     flags = under_preset(given)
     # Before the data is read, refuse a shape that is impossible or can't be exported. Try auto's largest model.
@@ -185,19 +188,21 @@ def _from_model(flags: Flags, finetune: bool) -> Run:
             trained_context = min(data.longest_example, config.block_size)  # packed examples each start at position 0
             config = replace(config, block_size=max(base.block_size, trained_context))
     else:
-        flags = _under_continuing(flags, base, data)
+        flags = _under_continuing(flags, base, data, bool(tuning.lora))
     if config.block_size > base.block_size:
         tokenizer = with_longer_context(tokenizer, config.block_size)
     return Run(flags, config, tokenizer, data, tuning, origin, origin_plugin=model.plugin)
 
 
-def _under_continuing(flags: Flags, base: ArgonneConfig, data: Data | None) -> Flags:
+def _under_continuing(flags: Flags, base: ArgonneConfig, data: Data | None, adapters: bool) -> Flags:
     """Layer the flags over the defaults for `--init-from`."""
     values = continuing(base.n_embd, base.block_size)
     if flags.get("preset", "auto") != "auto":
         chosen = preset(flags["preset"])
         values = only(Recipe, chosen) | {name: chosen[name] for name in LENGTHS if name in chosen}
         values["block_size"] = min(values["block_size"], base.block_size)
+    if adapters:  # they take the optimizer and the lr that they have in a fine-tune
+        values |= {"optimizer": "adamw", "lr": finetuning(base.n_embd, base.block_size, adapters)["lr"]}
     flags = DEFAULTS | layered(values | _default_batch(values, flags, data), flags)
     log(
         f"--init-from takes the weights alone: the run starts at step 0, with a new optimizer ({flags['optimizer']}) "

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from argonne.console import format_bytes, format_count, format_duration, plural, printable
-from argonne.data.chat.conversations import Conversations
 from argonne.job.run import Run
 from argonne.planner.estimate import Estimate
 from argonne.planner.partition import describe_parts
@@ -50,7 +49,7 @@ def _summary_lines(run: Run, estimate: Estimate) -> Iterator[str]:
         )
     if run.plugin:
         yield f"plugin: {run.plugin.name}"
-    if isinstance(run.data, Conversations):
+    if run.origin:
         yield f"trainable: {work.trained:,} parameters ({work.trained / work.parameter_count:.2%})"
     yield f"hardware: {estimate.hardware.describe()}"
     yield f"layout: {plan.describe()}"

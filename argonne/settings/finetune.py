@@ -21,7 +21,7 @@ DEFAULT_RANK = 16
 
 @dataclass(frozen=True)
 class TuningOptions:
-    """What trains. With none of these, everything does."""
+    """What trains in a starting model. With none of these, everything does."""
 
     lora_rank: Given[int] = None
     """Train LoRA adapters of this rank and freeze the rest; 0 is no LoRA. Other LoRA flags or --quantize imply 16."""

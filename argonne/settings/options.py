@@ -238,6 +238,7 @@ class SharedOptions:
     machine: MachineOptions
     intervals: IntervalOptions
     supervision: SupervisionOptions
+    method: TuningOptions
 
 
 @dataclass(frozen=True)
@@ -255,7 +256,6 @@ class FinetuneOptions(SharedOptions):
     """Fine-tune a model on conversations: python -m argonne.finetune --model pretrained --data chat.jsonl"""
 
     conversations: ChatOptions
-    method: TuningOptions
     model: Annotated[Given[str], arg(metavar="MODEL")] = None
     """A checkpoint, a run, a Hugging Face folder or a Hub id."""
 
