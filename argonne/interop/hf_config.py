@@ -173,8 +173,10 @@ def _read_fields(left: dict[str, Any], family: Family) -> dict[str, Any]:
         value = left.pop(theirs, default)
         if value is REQUIRED:
             raise UserError(f"{theirs} is missing.")
-        if value is not None or default is not None:
+        if value is not None:
             ours[name] = value
+        elif default is not None and name != "n_kv_head":  # for which null means one for each head
+            raise UserError(f"{theirs} is null, but needs a value.")
     return ours
 
 
@@ -209,16 +211,22 @@ def _read_llama(left: dict[str, Any], family: Family, context: Any) -> dict[str,
 def _read_window_rope(left: dict[str, Any], family: Family) -> dict[str, Any]:
     """Read the rotary base of the layers with a window. The other layers' settings stay, as Llama would have them."""
     plain = {"rope_type": "default", "rope_theta": left.pop("rope_local_base_freq", family.window_rope_theta)}
-    match left.get("rope_parameters"):
-        case {"full_attention": dict(full), "sliding_attention": dict(sliding)}:
-            plain["rope_theta"] = sliding.get("rope_theta", plain["rope_theta"])
-            if plain | sliding != plain:
-                _refuse({"rope_parameters": {_SLIDING: sliding}})
-            left["rope_parameters"] = full
-            if isinstance(left.get("rope_scaling"), dict):
-                left["rope_scaling"] = full | left["rope_scaling"]
-        case _ if family is OLMO3 and left.get("rope_theta") not in (None, plain["rope_theta"]):
-            warn(f"as in transformers 5, but not 4, the sliding layers keep a rope_theta of {plain['rope_theta']:g}.")
+    given = left.get("rope_parameters")
+    if isinstance(given, dict) and given.keys() <= {_FULL, _SLIDING}:
+        full = given.get(_FULL) or {}
+        sliding = given.get(_SLIDING) or {}
+        if not isinstance(full, dict) or not isinstance(sliding, dict):
+            _refuse({"rope_parameters": given})
+        plain["rope_theta"] = sliding.get("rope_theta", plain["rope_theta"])
+        if plain | sliding != plain:
+            _refuse({"rope_parameters": {_SLIDING: sliding}})
+        left["rope_parameters"] = full
+        if isinstance(left.get("rope_scaling"), dict):
+            left["rope_scaling"] = full | left["rope_scaling"]
+    elif isinstance(given, dict) and given.get("rope_theta") != plain["rope_theta"]:  # it names no kind of layer
+        _refuse({"rope_parameters": given})
+    elif family is OLMO3 and left.get("rope_theta") not in (None, plain["rope_theta"]):
+        warn(f"as in transformers 5, but not 4, the sliding layers keep a rope_theta of {plain['rope_theta']:g}.")
     return {"window_rope_theta": plain["rope_theta"]}
 
 

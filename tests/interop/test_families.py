@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import save_file
 
 from argonne import ArgonneModel
@@ -33,6 +34,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 7, "sliding_window": 5, "sliding_window_pattern": 3}
 GEMMA |= {"rope_theta": 137.0, "rope_local_base_freq": 11.0, "rope_scaling": LINEAR}
+KINDS = ["sliding_attention", "full_attention"]
 # As transformers 4 wrote them, which is how they are published.
 THEIRS = {
     "mistral": {"sliding_window": 5, "head_dim": 12},
@@ -113,6 +115,10 @@ def test_a_training_step_has_transformers_loss_and_gradient(family, tmp_path):
         ("olmo2", "rope_local_base_freq", 11.0),
         ("olmo3", "layer_types", ["full_attention"] + ["sliding_attention"] * 3),
         ("olmo3", "rope_parameters", {"full_attention": YARN, "sliding_attention": YARN}),
+        ("olmo3", "rope_parameters", {"rope_type": "default", "rope_theta": 50.0}),
+        ("olmo3", "rope_parameters", {"full_attention": "yarn"}),
+        ("gemma3_text", "rope_parameters", LINEAR | {"rope_theta": 1e6}),
+        ("gemma3_text", "tie_word_embeddings", None),
         ("gemma3_text", "final_logit_softcapping", 30.0),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma3_text", "use_bidirectional_attention", True),
@@ -125,6 +131,46 @@ def test_a_training_step_has_transformers_loss_and_gradient(family, tmp_path):
 def test_a_field_that_we_dont_implement_is_named(variant, field, value):
     with pytest.raises(UserError, match=field.replace("rope_scaling", "factor")):
         from_hf_config(values_of(variant) | {field: value}, "config.json")
+
+
+OTHER_VALUES = [
+    *({"rope_parameters": {kind: {"rope_type": "default", "rope_theta": 50.0}}} for kind in KINDS),
+    {"rope_parameters": {"full_attention": YARN | {"rope_theta": 50.0}}, "rope_scaling": None},
+    {"rope_parameters": YARN | {"rope_theta": 50.0}},
+    {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}},
+    {"rope_theta": 33},
+    {"head_dim": 12},
+    {"num_key_value_heads": None},
+    *({"layer_types": kinds} for kinds in (KINDS * 2, KINDS[:1] * 4, KINDS[1:] * 4)),
+    *({name: 2} for name in ("sliding_window", "sliding_window_pattern", "_sliding_window_pattern")),
+    {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2},
+    {"tie_word_embeddings": False},
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_field_is_honoured_or_named_also_when_it_is_left_out(family, tmp_path):
+    """We try what transformers writes for its defaults, less one field, and then other values than the defaults."""
+    sizes = SIZES | {"head_dim": 8} if family == "gemma3_text" else SIZES
+    _, written = save_random(tmp_path, {"model_type": family} | sizes)
+    kept = {"model_type", "pad_token_id", "head_dim", *list(SIZES)[:6]}
+    cases = [({key: written[key] for key in written.keys() - {name}}, ()) for name in sorted(written.keys() - kept)]
+    cases += [(values_of(family) | changes, changes) for changes in OTHER_VALUES]
+    compared = 0
+    for values, changes in cases:
+        try:
+            from_hf_config(values, "config.json")
+        except UserError as error:
+            assert any(name in str(error) for name in changes), error
+            continue
+        try:
+            theirs, _ = save_random(tmp_path, values)
+        except (KeyError, StrictDataclassError):  # transformers is the stricter
+            continue
+        assert_logits(logits_of(import_model(tmp_path), IDS), theirs(IDS).logits)
+        compared += 1
+    assert compared > 15
 
 
 @pytest.mark.parametrize(
