@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from argonne.interop.hf_config import from_hf_config
+from argonne.settings.presets import config_of
 from tools.bench import __main__ as command
-from tools.bench import ours, quality
+from tools.bench import families, ours, quality
 from tools.bench.jobs.peer_models import TransformersLoss
 from tools.bench.measure import PEERS, ROOT, BenchError, in_turns, run_command
 from tools.bench.table import Figure, ratio, table
@@ -68,6 +71,15 @@ def test_the_peer_has_our_parameters_and_our_count_of_flops(workload):
         workload.check_parameters("transformers", 1)
 
 
+@pytest.mark.parametrize("workload", families.WORKLOADS, ids=lambda workload: workload.name)
+def test_a_family_s_peer_is_the_model_that_our_flags_train(workload, tmp_path):
+    (tmp_path / f"tokenizer-{workload.config.vocab_size}.json").touch()  # or a million ids would be written
+    assert config_of(workload.options(tmp_path, steps=1), workload.config.vocab_size) == workload.config
+    with torch.device("meta"):
+        peer = TransformersLoss(json.loads(json.dumps(workload.shape))).model
+    assert from_hf_config(json.loads(peer.config.to_json_string()), "the peer") == workload.config
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -85,7 +97,9 @@ def test_bad_arguments_are_refused(words, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["train", "stages", "quality", "recipe", "generate", "planner", "experts", "gpu"])
+@pytest.mark.parametrize(
+    "suite", ["train", "families", "stages", "quality", "recipe", "generate", "planner", "experts", "gpu"]
+)
 def test_a_quick_suite_prints_its_table(suite):
     has_peers = PEERS in os.environ or (ROOT / ".venv-peers").exists()
     if not has_peers and suite not in ("stages", "recipe", "planner"):

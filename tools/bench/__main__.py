@@ -11,7 +11,19 @@ from argonne.files import cache_folder
 from tools.bench import machine
 from tools.bench.measure import FP32, ROUNDS, BenchError
 
-SUITES = ("train", "stages", "quality", "recipe", "generate", "planner", "prepare", "experts", "finetune", "gpu")
+SUITES = (
+    "train",
+    "families",
+    "stages",
+    "quality",
+    "recipe",
+    "generate",
+    "planner",
+    "prepare",
+    "experts",
+    "finetune",
+    "gpu",
+)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -25,7 +37,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--sizes", nargs="+", default=[], choices=("small", "toy", "vocabulary"), help="for recipe")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, no compiling: checks the harness only")
     parser.add_argument("--rounds", type=int, help="how often each contestant runs (default: 1 to 3, by suite)")
-    parser.add_argument("--fp32", action="store_true", help="in train, generate and experts, use fp32 rather than bf16")
+    parser.add_argument("--fp32", action="store_true", help="time training and generating in fp32 rather than bf16")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")

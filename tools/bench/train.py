@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,7 @@ def run_peer(mode: Mode, workload: Workload, setup: Setup) -> Result:
         "peer": mode.who,
         "compile": mode.compile,
         "chunked": mode.chunked,
-        "shape": asdict(workload.config) | {"experts_implementation": mode.experts},
+        "shape": workload.shape | {"experts_implementation": mode.experts},
         "batch_size": workload.batch_size,
         "precision": mode.precision or setup.matmul.precision,
         "micro_batch_size": mode.micro_batch_size or setup.micro_batch_size,

@@ -1,6 +1,6 @@
 """The models and batches that are timed, and generated token ids to feed them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,20 @@ import pyarrow as pa
 import pyarrow.parquet
 import tokenizers
 
+from argonne.interop.hf_config import to_hf_config
 from argonne.model.config import ArgonneConfig
 from tools.bench.measure import BenchError
 
 _MODEL_FLAGS = ("arch", "n_layer", "n_head", "n_embd", "block_size", "tie_embeddings")
-_MODERN_FLAGS = ("n_kv_head", "mlp_width", "qk_norm", "n_experts", "experts_per_token")
+_MODERN_FLAGS = (
+    "n_kv_head",
+    "mlp_width",
+    "qk_norm",
+    "n_experts",
+    "experts_per_token",
+    "window",
+    "full_attention_every",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,11 @@ class Workload:
     @property
     def tokens(self) -> int:
         return self.batch_size * self.config.block_size
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """What a peer builds its model from."""
+        return asdict(self.config) | {"config.json": to_hf_config(self.config)}
 
     @property
     def flops(self) -> int:
@@ -47,6 +61,8 @@ class Workload:
         sizes = {"vocab_size": 512, "block_size": 32, "n_layer": 2, "n_head": 2, "n_embd": 32}
         small: dict[str, Any] = sizes | {"n_kv_head": 2 if config.n_kv_head == config.n_head else 1}
         small |= {name: getattr(config, name) for name in ("qk_norm", "n_experts", "experts_per_token")}
+        if config.window:
+            small |= {"window": 8, "full_attention_every": min(2, config.full_attention_every)}
         return replace(self, config=ArgonneConfig(arch=config.arch, tie_embeddings=config.tie_embeddings, **small))
 
     def check_parameters(self, who: str, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Argonne's two architectures as each peer builds them, from the fields of an `ArgonneConfig`."""
+"""Argonne's architectures as each peer builds them, from the fields of an `ArgonneConfig`."""
 
 from typing import Any
 
@@ -25,6 +25,8 @@ def transformers_model(shape: dict[str, Any]) -> Any:
             **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0.0),
             **shared,
         )
+    elif shape["arch"] != "modern":
+        config = transformers.AutoConfig.for_model(**shape["config.json"] | shared, pad_token_id=None)
     else:
         if shape["n_experts"]:
             shared |= {"num_experts": shape["n_experts"], "num_experts_per_tok": shape["experts_per_token"]}
