@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from argonne.launch.run import run_from_keywords
-from tests.runs import TINY, as_arguments, column, write_text
+from tests.interop.tiny_bases import save_base
+from tests.runs import TINY, as_arguments, column, rows, write_text
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -82,6 +83,24 @@ def test_the_sweep_s_loop(story, tmp_path):
     result = shell(sweep_script(tmp_path, story, "argonne report sweep"), tmp_path, ARGONNE_CACHE=str(tmp_path / "new"))
     assert "The best --lr is 0.008, at the grid's edge" in result.stdout, result.stderr
     assert_three_groups_of_two_seeds(tmp_path)
+
+
+@pytest.mark.slow
+def test_continued_pretraining_has_a_curve_for_the_domain_and_one_for_general_text(tmp_path):
+    save_base(tmp_path / "allenai" / "OLMo-2-0425-1B", "olmo2")  # a path that exists is no Hub id
+    for seed, name in enumerate(("domain", "general", "domain-val", "general-val")):
+        (tmp_path / name).mkdir()
+        write_text(tmp_path / name / "story.txt", sentences=100, seed=seed)
+
+    (script,) = (block for block in code_blocks("docs/training.md", "bash") if "--init-from" in block)
+    result = shell(script, tmp_path)
+    assert result.returncode == 0, result.stderr
+    first, *_, last = (row for row in rows(tmp_path / "adapted") if "val_loss" in row)
+    assert (first["step"], len(first["sources"])) == (0, 2)
+    for name, source in last["sources"].items():
+        assert source["val_loss"] < first["sources"][name]["val_loss"]
+        assert name in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "adapted" / "adapter").exists()
 
 
 def prose(page):
