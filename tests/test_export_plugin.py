@@ -22,7 +22,7 @@ from argonne.model.tuning import Tuning
 from argonne.plugin import Plugin
 from tests.inference.models import tiny_model
 from tests.interop.hub_server import serve
-from tests.interop.models import FAMILIES, IDS, assert_logits, random_model, random_values
+from tests.interop.models import FAMILIES, FIXTURES, IDS, assert_logits, random_model, random_values
 from tests.runs import column, train
 from tests.test_fast import in_transformers
 from tests.test_readme import code_blocks
@@ -160,6 +160,7 @@ def assert_same_in_transformers(ours, theirs):
     assert theirs.generate(IDS[:, :9], attention_mask=mask, **options)[:, 9:].tolist() == expected
 
 
+@pytest.mark.slow
 def test_transformers_gives_an_edited_model_s_logits_and_generates_as_we_do(tmp_path):
     ours = write_plugin(tmp_path)
     folder = exported()
@@ -220,6 +221,16 @@ def test_an_edit_of_any_family_is_shared_and_loads_back(variant):
     again = ArgonneModel.from_pretrained(folder, plugin="plugin.py")
     assert again.config == ours.config
     assert_logits(again(IDS)[0], ours(IDS)[0])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_edited_model_that_a_release_trained_is_shared():
+    plugin = FIXTURES / "released-0.2.0/plugin.py"
+    run = FIXTURES / "released-0.2.0/plugin/run"
+    export.main([str(run), "--plugin", str(plugin), "--out", "shared"])
+    expected, _ = ArgonneModel.from_pretrained(run, plugin=plugin)(IDS[:, :16])
+    assert_logits(in_transformers("shared")(IDS[:, :16]).logits, expected)
 
 
 @pytest.mark.slow

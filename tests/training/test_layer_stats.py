@@ -9,6 +9,8 @@ import argonne
 from argonne.batch import IGNORE
 from argonne.checkpoint.load import read_checkpoint
 from argonne.records import from_dict
+from argonne.reporting.plots import Plots
+from argonne.reporting.runs import read_runs
 from argonne.training.job import TrainState
 from tests.recovery.commands import pretrain, tune
 from tests.runs import column, train
@@ -58,6 +60,9 @@ def test_the_figures_are_plain_autograd_s_and_the_losses_stay(here, flags):
     layers = column(out, "layers")
     assert list(layers) == [2, 3]
     assert_same_figures(layers[3], plain_figures(out, 3), 1e-2 if "precision" in flags else 1e-4)
+    (run,) = read_runs([out])
+    drawn = [[line.series.curve[3] for line in chart.lines] for chart in Plots([run], {run: "red"}).layers(run)]
+    assert drawn == [layers[3][key] for key in ("weight_norm", "grad_norm", "update_norm", "output_rms")]
     plain = pretrain(**flags | {"log_layers": None, "out": "plain"}).out
     assert column(plain, "loss") == column(out, "loss") and not column(plain, "layers")
 
