@@ -128,7 +128,7 @@ def _open(options: Options, edited: bool, plugin_digest: str | None) -> tuple["S
             runs.append(name)
             facts = CardFacts({}, {})
         if len(models) > 1:
-            require_related(*models[-2:], f"{names[len(models) - 2]} and {name}", runs[-2] == runs[-1])
+            require_related(models[-2], models[-1], f"{names[len(models) - 2]} and {name}", runs[-2] == runs[-1])
     if not options.others:
         return models[0], facts
     if options.out and os.path.realpath(options.out.expanduser()) in map(os.path.realpath, names):

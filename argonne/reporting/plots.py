@@ -1,6 +1,7 @@
 """Which charts a report has, and what each of them plots."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count, takewhile
 
 from argonne.console import format_bytes
@@ -51,7 +52,7 @@ class Plots:
             unit, size = _time_unit(max(ends)) if name == "time" else (name, 1)
             last = max(*ends, size) / size
             first = min(ends) / size / 30 if max(ends) > 10 * min(ends) else 0  # else small runs would be a sliver
-            frame = Frame(*_BIG, last, (), unit, lambda value, unit=unit: f"{format_number(value, 3)} {unit}", first)
+            frame = Frame(*_BIG, last, (), unit, partial(_with_unit, unit), first)
             scaled = {run: Curve({step: total / size for step, total in totals[run].items()}) for run in totals}
             charts[name] = self._losses(frame, scaled)
         return {name: pair for name, pair in charts.items() if pair}
@@ -124,6 +125,10 @@ def final_losses(sweep: Sweep) -> Iterator[Chart]:
             places = [f"{name} {label}" for label in labels]
             frame = Frame(*_BIG, len(labels) - 1, (), name, places.__getitem__, labels=labels)
             yield Chart("Final validation loss", _UNITS[sweep.metric], series, frame)
+
+
+def _with_unit(unit: str, value: float) -> str:
+    return f"{format_number(value, 3)} {unit}"
 
 
 def _time_unit(seconds: float) -> tuple[str, int]:
