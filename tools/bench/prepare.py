@@ -84,7 +84,8 @@ def _job(task: str, data: Path, **more: object) -> dict[str, Any]:
 
 
 def _prepare(data: Path, task: str = "prepare", **more: object) -> dict[str, Any]:
-    remove(cache := data.with_name(f"{data.name}.cache"))
+    cache = data.with_name(f"{data.name}.{task}")
+    remove(cache)
     return _job(task, data, cache=cache, **more)
 
 
