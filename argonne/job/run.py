@@ -3,6 +3,7 @@
 import math
 import uuid
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -126,6 +127,8 @@ def _from_checkpoint(given: Flags, stored: StoredRun) -> Run:
     data, progress = (branch_data if stored.branching else resumed_data)(flags, tokenizer, stored)
     run = Run(flags, config, tokenizer, data, header.tuning, origin, stored, progress)
     if stored.branching:
+        prepare = partial(prepare_data, tokenizer=tokenizer, known=stored.state.data)
+        stored.require_own_files(flags, changes, data, prepare)
         run.recipe = with_cool_down(run.recipe, stored, changes)
     else:
         run.run_id = stored.state.run_id

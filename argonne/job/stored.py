@@ -2,9 +2,11 @@
 
 import glob
 import os
+import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from argonne.checkpoint.format import Origin, list_checkpoints
 from argonne.checkpoint.migrations import without_question
@@ -87,6 +89,10 @@ def _first_trained(flags: Flags, checkpoint: "Checkpoint") -> int | None:
 
 def _weights_flag(finetune: bool) -> str:
     return "--model" if finetune else "--init-from"
+
+
+def _identities(data: Any, field: str) -> list[str]:
+    return [source.identity for source in getattr(data, field)]
 
 
 class StoredRun:
@@ -200,6 +206,20 @@ class StoredRun:
             return  # the checkpoint has its own copy, so a Hub id needs no network
         if not is_same_tokenizer(load_tokenizer(source), self.checkpoint.header.tokenizer):
             self.refuse(f"another tokenizer than {source}")
+
+    def require_own_files(self, flags: Flags, changes: Flags, data: Any, prepare: Callable[[Flags], Any]) -> None:
+        """A path that a branch inherits may hold other files by now, or name others from the current folder."""
+        for name, field in {"data": "sources", "val_data": "val_sources"}.items():
+            expected = _identities(self.state.data, field)
+            if name in changes or name not in flags or _identities(data, field) == expected:
+                continue
+            as_parent_read, _ = prepare(self.settings | {"cache_dir": flags.get("cache_dir")})
+            if _identities(as_parent_read, field) != expected:
+                words = shlex.join([flag_name(name), *flags[name]])
+                raise UserError(
+                    f"{self.checkpoint.path} is from a run with {words}, which in {Path.cwd()} gives other text. "
+                    f"Give {flag_name(name)} the parent's files, or give {words} to branch on these."
+                )
 
     def _drop_missing_data(self, changes: Flags) -> None:
         """A resume gets past a path that matches nothing, by its token store, but must not store that path."""

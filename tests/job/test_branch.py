@@ -110,6 +110,31 @@ def test_a_released_run_s_streams_go_on_under_other_weights(tmp_path, monkeypatc
     assert read == np.count_nonzero(targets != IGNORE)
 
 
+@pytest.mark.slow
+def test_a_branch_from_another_folder_gets_its_parent_s_files_or_an_error(tmp_path, monkeypatch):
+    for seed, name in enumerate(["p1/data", "p1/held", "p2/data", "p2/held"]):
+        (tmp_path / name).mkdir(parents=True)
+        write_text(tmp_path / name / "a.txt", 300, seed=seed)
+    monkeypatch.chdir(tmp_path / "p1")
+    base = train("data", tmp_path / "p1/base", val_data="held", **PARENT).out
+    branch = {"branch_from": base, "steps": 20}
+    own = begin(tmp_path / "same", **branch).data
+    assert begin(tmp_path / "streamed", streaming=True, **branch).data.streaming
+
+    monkeypatch.chdir(tmp_path / "p2")
+    for flags, flag in [
+        ({}, "--data data"),
+        ({"streaming": True}, "--data data"),
+        ({"data": "data"}, "--val-data held"),
+    ]:
+        with pytest.raises(UserError, match=f"with {flag}, which in .*p2 gives other text"):
+            begin(tmp_path / "refused", **branch, **flags)
+    assert not list((tmp_path / "refused").iterdir())
+    assert begin(tmp_path / "asked", data="data", val_data="held", **branch).data.fingerprint != own.fingerprint
+    monkeypatch.chdir(tmp_path)
+    assert begin(tmp_path / "stored", **branch).data.fingerprint == own.fingerprint
+
+
 def test_a_cool_down_starts_at_the_branch(parent, better, tmp_path):
     recipe = begin(tmp_path, branch_from=parent / "checkpoint_step_8.pth", data=[better], steps=9).recipe
     assert (recipe.lr_at(8), recipe.lr_at(9)) == (0.01, 0.005)
