@@ -41,7 +41,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 RELEASED = FIXTURES / "released-stores"
-RELEASED_FINGERPRINT = "9cf338ddfc34e9f1db1f343df0cbc75a39940da431b8a0333d24a6726301d202"  # as both releases gave it
+RELEASED_FINGERPRINT = "768ab66fa41027cef4367e4a43db2cb2e9cadad304249e28c46848eb4e52aa9d"  # as both releases gave it
 
 
 def write_files(folder, numbers, documents=8):
@@ -381,12 +381,24 @@ def test_a_very_large_store_is_known_by_its_shards(tmp_path, monkeypatch):
     assert corpus.sources[0].identity == hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
 
 
+def fixture_texts():
+    rows = [json.loads(line)["text"] for line in (RELEASED / "texts/a.jsonl").read_text().splitlines()]
+    return [*rows, (RELEASED / "texts/b.txt").read_text()]
+
+
+def test_a_version_2_store_gives_its_ids_and_their_files(tmp_path):
+    corpus, tokenizer = prepare(shutil.copytree(FIXTURES / "store-v2", tmp_path / "s"))
+    ids = ids_of(fixture_texts(), load_tokenizer(FIXTURES / "store-v1"))
+    assert (count_shards(corpus), stored_ids(corpus)) == (2, ids)
+    last = len(ids_of(fixture_texts()[:-1], tokenizer))
+    assert [corpus.sources[0].store.file_at(token) for token in (last - 1, last)] == ["texts/a.jsonl", "texts/b.txt"]
+
+
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_a_release_s_store_is_not_tokenized_again(cache, tokenized, release):
     shutil.copytree(RELEASED / release, cache)
     tokenizer = load_tokenizer(FIXTURES / "store-v1")
-    rows = [json.loads(line)["text"] for line in (RELEASED / "texts/a.jsonl").read_text().splitlines()]
-    ids = ids_of([*rows, (RELEASED / "texts/b.txt").read_text()], tokenizer)
+    ids = ids_of(fixture_texts(), tokenizer)
     (given,) = (path.parent for path in cache.glob("stores/*/tokens.bin") if path.stat().st_size == 2 * len(ids))
     assert stored_ids(prepare(given)[0]) == ids
     assert stored_ids(prepare(RELEASED / "texts", using=tokenizer)[0]) == ids
@@ -399,4 +411,4 @@ def test_a_release_s_store_is_not_tokenized_again(cache, tokenized, release):
 def test_a_release_s_store_of_other_documents_is_not_used(cache):
     shutil.copytree(RELEASED / "0.2.0", cache)
     corpus, tokenizer = prepare(RELEASED / "stories.txt", using=load_tokenizer(FIXTURES / "store-v1"))
-    assert stored_ids(corpus) == ids_of(["the first night", "the slow river\n"], tokenizer)
+    assert stored_ids(corpus) == ids_of(["w30 w31 w32", "w33 w34 w35\n"], tokenizer)
