@@ -6,7 +6,7 @@ from pathlib import Path
 from argonne.checkpoint.format import list_checkpoints
 from argonne.checkpoint.logs import latest, read_log
 from argonne.console import log, warn
-from argonne.errors import ArgonneError, UserError
+from argonne.errors import ArgonneError, RunFailed, UserError
 from argonne.ownership import is_run
 from argonne.settings.options import SupervisionOptions
 
@@ -31,7 +31,10 @@ def format_loss(value: float | None) -> str:
 
 
 def push_finished(options: SupervisionOptions, out: Path, step: int, with_checkpoint: bool) -> None:
-    """Push the final model, and `with_checkpoint` the last checkpoint, unless pushed.json says that it is there."""
+    """Push the final model, and `with_checkpoint` the last checkpoint, unless pushed.json says that it is there.
+
+    A model that doesn't arrive fails the command, since whatever waits for success may then discard this machine.
+    """
     repo = options.push_to_hub
     if not repo:
         return
@@ -57,4 +60,4 @@ def push_finished(options: SupervisionOptions, out: Path, step: int, with_checkp
             again = f"argonne export {shlex.quote(str(out))} --push-to-hub {shlex.quote(repo)}"
             if options.public:
                 again += " --public"
-            warn(f"{error}\nThe model is safe, and the same command pushes it. To try again: {again}")
+            raise RunFailed(f"{error}\nThe model is only on disk. Run the same command, or: {again}") from error

@@ -85,13 +85,13 @@ def test_a_bad_token_is_refused_before_any_work(hub, out, monkeypatch):
 @pytest.mark.slow
 def test_failed_uploads_lose_nothing_and_the_advice_works(hub, out):
     hub.refusals["commit"] = [403] * 3
-    said = finish(start(out, PUSH))
+    said = finish(start(out, PUSH), code=1)
     assert "checkpoint_step_4.pth is saved, but was not pushed" in said
     assert list(logged(out, "loss")) == [1, 2, 3, 4] and (out / "checkpoint_step_4.pth").exists()
     assert not hub.repos["ada/tiny"].commits
 
     hub.refusals.clear()
-    advice = said.partition("To try again: ")[2].splitlines()[0]
+    advice = said.partition("Run the same command, or: ")[2].splitlines()[0]
     subprocess.run([sys.executable, "-m", *advice.split()], check=True)
     assert hub.repos["ada/tiny"].branches["main"]["model.safetensors"] == (out / "final/model.safetensors").read_bytes()
 

@@ -9,7 +9,7 @@ import pytest
 from argonne.checkpoint.format import list_checkpoints
 from argonne.checkpoint.load import read_checkpoint
 from argonne.checkpoint.logs import read_log
-from argonne.errors import UserError
+from argonne.errors import RunFailed, UserError
 from argonne.interop.upload import CheckpointUploader
 from argonne.job.stored import StoredRun
 from argonne.training.divergence import SpikeDetector
@@ -49,15 +49,19 @@ def test_an_outage_refuses_a_new_run_but_only_warns_one_that_resumes(hub, capsys
     assert pushed(hub, "main", "model.safetensors") == Path("run/final/model.safetensors").read_bytes()
 
 
-def test_a_finished_run_makes_the_pushes_that_are_missing_and_no_others(hub, capsys):
-    hub.refusals["commit"] = [403] * 2
-    assert pretrain(**PUSH, checkpoint_every=0).exit_code == 0
-    assert "the same command pushes it" in capsys.readouterr().err and not hub.repos["ada/tiny"].commits
+def test_a_finished_run_makes_the_pushes_that_are_missing_and_no_others(hub):
+    flags = PUSH | {"checkpoint_every": 0, "on_exit": "echo $ARGONNE_STATUS $ARGONNE_EXIT_CODE >> ends"}
+    for _ in range(2):  # as the run ends, and once it has ended
+        hub.refusals["commit"] = [403] * 2
+        with pytest.raises(RunFailed, match="The model is only on disk"):
+            pretrain(**flags)
+    assert not hub.repos["ada/tiny"].commits
     for _ in range(2):
-        pretrain(**PUSH)
+        pretrain(**flags)
         assert [commit.branch for commit in hub.repos["ada/tiny"].commits] == ["saves", "main"]
     assert pushed(hub, "main", "model.safetensors") == Path("run/final/model.safetensors").read_bytes()
     assert pushed(hub, "saves", "checkpoint_step_4.pth") == Path("run/checkpoint_step_4.pth").read_bytes()
+    assert Path("ends").read_text().splitlines() == ["failed 1", "failed 1", "finished 0", "finished 0"]
 
 
 def test_pruning_waits_for_an_upload_and_the_hub_keeps_one_checkpoint(hub, monkeypatch, capsys):
