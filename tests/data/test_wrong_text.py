@@ -56,10 +56,31 @@ def test_a_folder_s_splits_are_honoured(tmp_path, pattern, capsys):
     assert prepare(tmp_path / "d", using=tokenizer, known=corpus)[0] == corpus
 
 
-def test_splits_that_are_named_one_by_one_are_read_with_a_warning(tmp_path, capsys):
-    paths = [write_jsonl(tmp_path / f"{name}.jsonl", [name]) for name in ("train", "test")]
-    assert read_documents(*paths) == ["train", "test"]
-    assert "test.jsonl is named like data that is not for training" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("{}.jsonl", "*"), ("wiki.{}.txt", "*.txt"), ("{}/0.jsonl", "*/*"), ("{}/0.txt", "*")]
+)
+def test_the_splits_that_a_shell_expands_are_not_trained_on_together(tmp_path, name, pattern):
+    for split in ("train", "test"):
+        (path := tmp_path / "d" / name.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f'"{split}"')
+    test, train = sorted((tmp_path / "d").glob(pattern))
+    with pytest.raises(UserError, match=f"{test} is named like data that is not for training"):
+        read_documents(test, train)
+    assert read_documents(tmp_path / "d" / pattern) == read_documents(train)
+    assert read_documents(test, train, version=2) == read_documents(test) + read_documents(train)
+
+
+def test_titles_are_no_splits(tmp_path):
+    titles = ["The Great Train Robbery", "The Acid Test", "Emma"]
+    for title in titles:
+        (tmp_path / f"{title}.txt").write_text(title)
+    assert read_documents(*(tmp_path / f"{title}.txt" for title in titles)) == titles
+
+
+def test_mix_trains_on_a_test_split_on_purpose(tmp_path):
+    paths = [write_jsonl(tmp_path / f"{name}.jsonl", some_documents(9, len(name))) for name in ("train", "test")]
+    corpus, _ = prepare(*paths, using=own_tokenizer(), mix=(1, 1))
+    assert command.summarize(corpus)["documents"] == 18
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,11 @@ def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "
 
     Of a folder or a glob that has splits, `split` is read.
     """
+    items = list(map(str, paths))
+    if split == "train" and reading.version >= 3:
+        _refuse_mixed_splits([Path(item).absolute() for item in items if not is_dataset(item)])
     found: dict[str, Path] = {}
-    for item in map(str, paths):
+    for item in items:
         for file in download_dataset(item) if is_dataset(item) else _expand(item, reading, split):
             if (real := os.path.realpath(file)) in found:
                 warn(f"{file} is given twice, and is read once. To repeat data, give it a weight with --mix.")
@@ -48,10 +51,17 @@ def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "
     files = [file for file in found.values() if not _describes_a_dataset(file)]
     if not files:
         raise UserError("the given files are only a dataset's metadata, such as state.json. Give its folder.")
-    tests = [file for file in files if _is_table(file) and _split_in(file.name) in ("validation", "test")]
-    if split == "train" and 0 < len(tests) < len(files):
-        warn(f"{tests[0]} is named like data that is not for training, and is read with the rest.")
     return files
+
+
+def _refuse_mixed_splits(paths: list[Path]) -> None:
+    """A shell turns a glob without quotes into the files of every split."""
+    splits = _by_split(Path(os.path.commonpath(paths or ["/"])), paths)
+    if splits.pop("train", None) and splits:
+        raise UserError(
+            f"{min(splits.values())[0]} is named like data that is not for training. Leave it out of --data, or put "
+            "the glob in quotes. To train on it too, rename it, or give each item a weight with --mix."
+        )
 
 
 def list_files(dataset: str) -> list[File]:
