@@ -158,9 +158,9 @@ def prepare_conversations(
     `known` is a resumed run's data, and `parent` that of the fine-tune whose weights a new run starts from.
     """
     _check(data, chat)
-    tokenizer = chat_tokenizer(tokenizer, chat, resumed=known is not None)
-    today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
     version = known.version if known else version
+    tokenizer = chat_tokenizer(tokenizer, chat, resumed=known is not None, must_stop=version >= 3)
+    today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
     ancestor = parent or known
     released_hash = ancestor.released_hash if ancestor else version < 3
     data = with_validation_splits(data, known, version)

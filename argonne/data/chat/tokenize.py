@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from argonne.console import throttled, warn
+from argonne.console import throttled
 from argonne.data.chat.formats import Columns, Conversation, conversation_records, recognise
 from argonne.data.chat.labels import Rendered, TurnFinder, label, render
 from argonne.data.chat.loss_masks import without_reasoning
@@ -184,17 +184,17 @@ def _nothing_left(name: str, dropped: Counter[str], settings: ExampleSettings) -
     return UserError(f"{name} leaves no example to train on: {describe_dropped(dropped)}. {fix}")
 
 
-def chat_tokenizer(tokenizer: Tokenizer, options: ChatOptions, resumed: bool = False) -> Tokenizer:
+def chat_tokenizer(tokenizer: Tokenizer, options: ChatOptions, resumed: bool = False, must_stop: bool = False) -> Tokenizer:
     """Add the new tokens, the chat template and its stop ids to a tokenizer. Doing so twice changes nothing."""
     source = _read_template(options.chat_template, resumed) or tokenizer.chat_template
     if source != tokenizer.chat_template:
         tokenizer = _without_tool_use_template(tokenizer)
     tokenizer = replace(add_tokens(tokenizer, options.add_tokens or ()), chat_template=source or default_template())
     stop_ids = TurnFinder(template_of(tokenizer)).stop_ids
-    if not stop_ids:
-        warn(
-            "the chat template ends an answer with no token of its own, so generation won't know where to stop. "
-            "End answers with {{ eos_token }}, or name the template's end marker in --add-tokens."
+    if must_stop and not stop_ids:
+        raise UserError(
+            "the chat template ends an answer with no token of its own, so the model would never learn to stop. End "
+            "answers with {{ eos_token }}, name the end marker in --add-tokens, or pass --chat-template default."
         )
     return replace(tokenizer, stop_ids=tuple(dict.fromkeys(tokenizer.stop_ids + stop_ids)))
 

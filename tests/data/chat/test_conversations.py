@@ -370,3 +370,15 @@ def test_a_replica_reads_its_own_rows_and_counts_the_whole_batch_s_labels(prepar
     own = deal(rows, 1, 2)
     assert own.labelled == batch.labelled
     assert source.collate(own.sequences, BLOCK, tokenizer.end_id).targets.tolist() == batch.targets[1::2].tolist()
+
+
+def test_a_template_that_ends_answers_with_no_token_is_refused_but_for_a_released_run(prepare):
+    template = CHATML.replace("<|im_end|>", "<over>")
+    endless = ChatOptions(chat_template=template)
+    with pytest.raises(UserError, match="would never learn to stop"):
+        prepare(chat=endless)
+    data, tokenizer = prepare(chat=ChatOptions(chat_template=template, add_tokens=("<over>",)))
+    assert tokenizer.decode(tokenizer.stop_ids) == "<over>"
+    assert tokenizer.stop_ids[0] in data.labelled_ids(tokenizer)
+    released, tokenizer = prepare(chat=endless, version=2)
+    assert prepare(chat=endless, tokenizer=tokenizer, known=released) == (released, tokenizer)

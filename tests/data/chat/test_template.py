@@ -137,14 +137,6 @@ def test_the_ends_of_turns_become_stop_ids(style, stops):
     assert tokenizer.decode(tokenizer.stop_ids) == stops
 
 
-def test_an_end_of_turn_that_is_no_token_is_warned_of_until_it_is_added(capsys):
-    options = ChatOptions(chat_template=CHATML.replace("<|im_end|>", "<over>"))
-    tokenizer = chat_tokenizer(base_tokenizer(), replace(options, add_tokens=("<over>",)))
-    assert (tokenizer.decode(tokenizer.stop_ids), capsys.readouterr().err) == ("<over>", "")
-    assert chat_tokenizer(base_tokenizer(), options).stop_ids == ()
-    assert "--add-tokens" in capsys.readouterr().err
-
-
 def test_a_template_is_chosen_by_file_text_or_name(tmp_path):
     (path := tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbf" + CHATML.replace("\n", "\r\n").encode())
     (config := tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML}))
