@@ -51,7 +51,7 @@ _FIXED = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
-# Fields that don't change what the model computes: bookkeeping, other tasks' heads, defaults for sampling.
+# Fields that don't change what the model computes: bookkeeping, other tasks' heads, sampling, dropout.
 _HARMLESS = re.compile(
     r"""_.* | .*_version | .*_token_id | (torch_)?dtype | architectures | model_type | use_cache | initializer_range
     | summary_.* | output_.* | return_dict.* | id2label | label2id | problem_type | finetuning_task | is_decoder
@@ -61,7 +61,8 @@ _HARMLESS = re.compile(
     | (min|max)_(length|new_tokens) | max_sequence_length | do_sample | temperature | top_[kp] | typical_p | .*_penalty
     | num_beam.* | early_stopping | num_return_sequences | .*no_repeat_ngram_size | remove_invalid_values | min_p
     | bad_words_ids | .*suppress_tokens | prefix | (attn|cache)_implementation | name_or_path | num_labels
-    | vision_config | (image|boi|eoi)_token_index | mm_tokens_per_image""",
+    | vision_config | (image|boi|eoi)_token_index | mm_tokens_per_image
+    | (embd|attn)_pdrop | attention_dropout""",
     re.VERBOSE,
 )
 
@@ -143,7 +144,7 @@ def _read(left: dict[str, Any]) -> ArgonneConfig:
         raise UserError(f"model_type is {model_type!r}, but Argonne loads only: {', '.join(FAMILIES)}.")
     ours = _read_fields(left, family)
     if family is GPT2:
-        ours |= _read_gpt2(left, ours["dropout"])
+        ours |= _read_gpt2(left)
     elif family is not ORIGINAL:
         ours |= _read_llama(left, family, ours["block_size"])
     ours |= _read_own(left.pop("argonne", {"format": FORMAT}), family)
@@ -180,20 +181,15 @@ def _read_fields(left: dict[str, Any], family: Family) -> dict[str, Any]:
     return ours
 
 
-def _read_gpt2(left: dict[str, Any], dropout: float) -> dict[str, Any]:
+def _read_gpt2(left: dict[str, Any]) -> dict[str, Any]:
     activation = left.pop("activation_function", "gelu_new")
     if activation not in _EXACT_GELUS + _TANH_GELUS:
         _refuse({"activation_function": activation})
-    for name in ("embd_pdrop", "attn_pdrop"):
-        if (rate := left.pop(name, 0.1)) != dropout:
-            warn(f"the model's {name} is {rate}, but Argonne has one dropout rate: its resid_pdrop, {dropout}.")
     return {"gelu": "exact" if activation in _EXACT_GELUS else "tanh"}
 
 
 def _read_llama(left: dict[str, Any], family: Family, context: Any) -> dict[str, Any]:
     """The fields that all the families with rotary positions share."""
-    if rate := left.pop("attention_dropout", 0):
-        warn(f"the model's attention_dropout is {rate}, but Argonne trains and exports it with none.")
     name, activation = family.activation
     if str(left.get(name)).replace("swish", "silu") == activation:  # another name for it
         del left[name]

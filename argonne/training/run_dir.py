@@ -168,10 +168,7 @@ class RunState:
         """None if it is missing or unreadable, since all of it can be worked out again."""
         try:
             return from_dict(RunState, json.loads((out / "run.json").read_bytes()))
-        except FileNotFoundError:
-            return None
-        except (ValueError, TypeError, AttributeError) as error:
-            warn(f"{out / 'run.json'} can't be read, and is ignored: {error}")
+        except (FileNotFoundError, ValueError, TypeError, AttributeError):
             return None
 
 

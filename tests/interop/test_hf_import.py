@@ -184,24 +184,24 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers":
 
 
 @pytest.mark.parametrize(
-    ("variant", "fields", "warning"),
+    ("variant", "fields"),
     [
-        ("qwen2", {"use_sliding_window": True}, ""),
-        ("qwen2", SLIDING | {"max_window_layers": 2}, ""),
-        ("qwen3", SLIDING | {"layer_types": ["full_attention"] * 2}, ""),
-        ("qwen3", SLIDING | {"sliding_window": 48}, ""),
-        ("qwen3", SLIDING | {"sliding_window": None}, ""),
-        ("qwen2", {"attention_bias": True, "hidden_act": "swish", "bad_words_ids": [[7]]}, ""),
-        ("gpt2", {"activation_function": "gelu_python"}, ""),
-        ("gpt2", {"attn_pdrop": 0.3}, "attn_pdrop is 0.3"),
-        ("llama", {"attention_dropout": 0.1}, "attention_dropout is 0.1"),
+        ("qwen2", {"use_sliding_window": True}),
+        ("qwen2", SLIDING | {"max_window_layers": 2}),
+        ("qwen3", SLIDING | {"layer_types": ["full_attention"] * 2}),
+        ("qwen3", SLIDING | {"sliding_window": 48}),
+        ("qwen3", SLIDING | {"sliding_window": None}),
+        ("qwen2", {"attention_bias": True, "hidden_act": "swish", "bad_words_ids": [[7]]}),
+        ("gpt2", {"activation_function": "gelu_python"}),
+        ("gpt2", {"attn_pdrop": 0.3}),
+        ("llama", {"attention_dropout": 0.1}),
     ],
 )
-def test_a_field_that_leaves_the_logits_as_they_are_is_accepted(variant, fields, warning, tmp_path, capsys):
+def test_a_field_that_leaves_the_logits_as_they_are_is_accepted(variant, fields, tmp_path, capsys):
     write_folder(random_model(variant), tmp_path)
     edit_json(tmp_path / "config.json", **fields)
-    model, said = import_model(tmp_path), capsys.readouterr().err
-    assert warning in said if warning else not said
+    model = import_model(tmp_path)
+    assert not capsys.readouterr().err
     assert_logits(logits_of(model), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits)
 
 

@@ -184,7 +184,9 @@ def _nothing_left(name: str, dropped: Counter[str], settings: ExampleSettings) -
     return UserError(f"{name} leaves no example to train on: {describe_dropped(dropped)}. {fix}")
 
 
-def chat_tokenizer(tokenizer: Tokenizer, options: ChatOptions, resumed: bool = False, must_stop: bool = False) -> Tokenizer:
+def chat_tokenizer(
+    tokenizer: Tokenizer, options: ChatOptions, resumed: bool = False, must_stop: bool = False
+) -> Tokenizer:
     """Add the new tokens, the chat template and its stop ids to a tokenizer. Doing so twice changes nothing."""
     source = _read_template(options.chat_template, resumed) or tokenizer.chat_template
     if source != tokenizer.chat_template:

@@ -9,7 +9,6 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.settings import (
     Settings,
@@ -142,8 +141,6 @@ def _assemble(path: Path, definition: str, folder: Path | None) -> Tokenizer:
     templates = _read_templates(folder, settings.pop("chat_template", None))
     tokenizer = Tokenizer(definition, ends[0], begin_id, pad_id, stop_ids, templates.pop("default", None))
     if templates:
-        if unused := [name for name in templates if name != "tool_use"]:
-            warn(f"Argonne doesn't use these chat templates in {folder}, but exports keep them: {', '.join(unused)}.")
         settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     tokenizer = replace(tokenizer, document_end_id=_document_end(backend, ends[0], folder))
     return keep_settings(tokenizer, settings, folder)

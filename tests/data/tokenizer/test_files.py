@@ -134,11 +134,10 @@ def test_tokens_that_only_the_settings_list(folder):
     assert 301 not in ours.encode("a<|turn|>b")
 
 
-def test_the_template_file_overrides_the_settings(folder, capsys):
+def test_the_template_file_overrides_the_settings(folder):
     named = [{"name": "rag", "template": "other"}, {"name": "default", "template": "inline"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert load_tokenizer(folder).chat_template == "inline"
-    assert "rag" in capsys.readouterr().err
     (folder / "chat_template.jinja").write_text("file")
     assert load_tokenizer(folder).chat_template == "file"
 
