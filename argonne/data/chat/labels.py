@@ -37,8 +37,9 @@ class TurnFinder:
         prompt = template.try_render([QUESTION], prompt=True)
         self._header = prompt.removeprefix(template.try_render([QUESTION]))
         # What the model writes before an answer's own text, such as a space.
-        before_answer, _, _ = template.try_render([QUESTION, ANSWER]).partition(PLACEHOLDER)
+        before_answer, answer, _ = template.try_render([QUESTION, ANSWER]).partition(PLACEHOLDER)
         self._answer_prefix = before_answer.removeprefix(prompt)
+        self.never_stops = bool(answer) and not stops  # of a template that rejects the probes, nothing is known
 
     def find(self, messages: list[Message], variables: Variables) -> tuple[str, list[Span]]:
         """Return the rendered text and each answer's span, from after its header through its end-of-turn token."""

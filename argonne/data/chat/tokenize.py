@@ -192,13 +192,13 @@ def chat_tokenizer(
     if source != tokenizer.chat_template:
         tokenizer = _without_tool_use_template(tokenizer)
     tokenizer = replace(add_tokens(tokenizer, options.add_tokens or ()), chat_template=source or default_template())
-    stop_ids = TurnFinder(template_of(tokenizer)).stop_ids
-    if must_stop and not stop_ids:
+    turns = TurnFinder(template_of(tokenizer))
+    if must_stop and turns.never_stops:
         raise UserError(
             "the chat template ends an answer with no token of its own, so the model would never learn to stop. End "
             "answers with {{ eos_token }}, name the end marker in --add-tokens, or pass --chat-template default."
         )
-    return replace(tokenizer, stop_ids=tuple(dict.fromkeys(tokenizer.stop_ids + stop_ids)))
+    return replace(tokenizer, stop_ids=tuple(dict.fromkeys(tokenizer.stop_ids + turns.stop_ids)))
 
 
 def _without_tool_use_template(tokenizer: Tokenizer) -> Tokenizer:

@@ -56,7 +56,7 @@ def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "
 
 def _refuse_mixed_splits(paths: list[Path]) -> None:
     """A shell turns a glob without quotes into the files of every split."""
-    splits = _by_split(Path(os.path.commonpath(paths or ["/"])), paths)
+    splits = _by_split(Path(os.path.commonpath(paths or [Path()])), paths)
     if splits.pop("train", None) and splits:
         raise UserError(
             f"{min(splits.values())[0]} is named like data that is not for training. Leave it out of --data, or put "
