@@ -14,19 +14,24 @@ from argonne.data.chat.messages import MASKS
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.template import ANSWER, CALL, PLACEHOLDER, QUESTION, Message, Template, Variables
 from argonne.data.chat.unused import OVERRULED, Unused, left_out
+from argonne.data.options import DATA_VERSION
 from argonne.errors import UserError
 
 
 class TurnFinder:
     """Finds the assistant's turns in any template's output, by rendering probe messages and comparing the text."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, version: int = DATA_VERSION) -> None:
         self.template = template
         self._delimiter = secrets.token_hex(8)
         last = self._tail([QUESTION, ANSWER])
         # Text that follows only the last turn ends the conversation, not the turn.
-        shared = last[: _common_prefix(last, self._tail([QUESTION, ANSWER, QUESTION]))]
-        stops = self._stop_tokens_in(shared) or self._stop_tokens_in(last)
+        earlier = self._tail([QUESTION, ANSWER, QUESTION])
+        stops = self._stop_tokens_in(last[: _common_prefix(last, earlier)])
+        if not stops:
+            stops = self._stop_tokens_in(last)
+            if stops and version > 2:  # OLMo 3 ends its last answer with one token, and the others with another
+                stops += [id_ for id_ in self._stop_tokens_in(earlier) if earlier.startswith(template.token_text(id_))]
         after_call = self._tail([QUESTION, CALL])
         if not any(template.token_text(id_) in after_call for id_ in stops):
             stops += self._stop_tokens_in(after_call)

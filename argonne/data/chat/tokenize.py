@@ -76,7 +76,8 @@ def tokenize_conversations(name: str, files: Sequence[File], settings: ExampleSe
 
 def _write_store(partial: Path, name: str, files: Sequence[File], settings: ExampleSettings) -> ExampleManifest:
     now = datetime.fromisoformat(settings.date) if settings.date else None
-    turns = TurnFinder(Template(settings.tokenizer, now, convert=settings.reading.version > 1))
+    version = settings.reading.version
+    turns = TurnFinder(Template(settings.tokenizer, now, convert=version > 1), version)
     unused: Counter[tuple[str, str]] = Counter()
     skips = SkipCounter(settings.reading.skip_bad_rows)
     manifest = ExampleManifest(settings.digest, id_type(settings.tokenizer))

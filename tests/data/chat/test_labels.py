@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from argonne.data.chat.labels import TurnFinder
+from argonne.data.chat.template import template_of
 from argonne.errors import UserError
 from tests.data.chat.styles import (
     CALL,
@@ -36,6 +38,15 @@ def answer(style, text):
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_just_the_answers_and_their_ends_are_labelled(style, kind):
     assert runs(style, CHAT, kind=kind) == [answer(style, "yes"), answer(style, "Café")]
+
+
+def test_an_earlier_answer_may_end_with_another_token_than_the_last():
+    """As in OLMo 3. A release's run keeps the labels that it began with."""
+    end = "{{ eos_token if loop.last and message.role == 'assistant' else '<|im_end|>' }}"
+    style = TEMPLATES["chatml"].replace("{{ message.content }}<|im_end|>", "{{ message.content }}" + end)
+    assert runs(style, CHAT) == ["yes<|im_end|>", "Café</s>"]
+    released = TurnFinder(template_of(styled(style)), version=2)
+    assert released.stop_ids == (styled(style).end_id,)
 
 
 WORDS = st.lists(st.sampled_from(["a", "assistant", "</s>", "<|im_end|>", "[/INST]", "雪🙂", "{{ x }}"]), min_size=1)
