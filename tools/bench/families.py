@@ -18,27 +18,28 @@ CONFIGS = {  # Mistral 7B and OLMo 3 were pretrained on sequences of two windows
     "Gemma 3": sized("gemma3", n_kv_head=3, window=128, full_attention_every=6, tie_embeddings=True),
 }
 WORKLOADS = [Workload(name, config, MODERN.batch_size) for name, config in CONFIGS.items()]
-OURS = Mode(US, compile=True)
-PEERS = Mode("transformers", compile=True), Mode("transformers", compile=False)
 
 
-def race(workload: Workload, setup: Setup, quick: bool) -> tuple[str, ...]:
-    modes = (Mode(US, compile=False), PEERS[1]) if quick else (OURS, *PEERS)
-    results = contest(modes, partial(run_mode, workload=workload, setup=setup), count_rounds(quick))
-    ours, *peers = (Figure([workload.tokens / run.step_seconds for run in results[mode]]) for mode in modes)
-    fastest = max(peers, key=lambda figure: figure.median)
-    speeds = (f"{figure:,.0f}" for figure in (ours, peers[0], peers[-1]))
-    return workload.name, str(workload.config.window or "none"), *speeds, ratio(ours, fastest)
+def speeds(workload: Workload, modes: tuple[Mode, ...], setup: Setup, rounds: int) -> tuple[str, ...]:
+    """A row of the table. The first of the modes is ours."""
+    results = contest(modes, partial(run_mode, workload=workload, setup=setup), rounds)
+    figures = [Figure([workload.tokens / run.step_seconds for run in results[mode]]) for mode in modes]
+    fastest_peer = max(figures[1:], key=lambda figure: figure.median)
+    window = str(workload.config.window or "none")
+    return workload.name, window, *(f"{figure:,.0f}" for figure in figures), ratio(figures[0], fastest_peer)
 
 
 def run(work: Path, quick: bool) -> str:
     matmul = measure_matmul("cpu", cores(), quick)
     setup = Setup("cpu", 1, cores(), MODERN.batch_size, warmup=2, steps=3, matmul=matmul, work=work)
-    rows = [race(workload.shrunk() if quick else workload, setup, quick) for workload in WORKLOADS]
-    header = ("", "Window", str(OURS), *map(str, PEERS), "To the faster")
+    modes: tuple[Mode, ...] = Mode(US, compile=not quick), Mode("transformers", compile=False)
+    if not quick:
+        modes += (Mode("transformers", compile=True),)
+    workloads = [workload.shrunk() if quick else workload for workload in WORKLOADS]
+    rows = [speeds(workload, modes, setup, count_rounds(quick)) for workload in workloads]
     return section(
         "Families",
         f"Tokens/s at the size and batch of the training suite, with AdamW, {matmul.precision} and {cores()} threads. "
         "transformers has SDPA, fused AdamW and no cache, and is compiled whole.",
-        table(header, rows),
+        table(("", "Window", *map(str, modes), "To transformers' best"), rows),
     )
