@@ -43,8 +43,15 @@ def evaluated(capsys, *argv):
     return json.loads(capsys.readouterr().out)
 
 
+def scores(out):
+    """The logged scores, without the overlap, which `evaluate` can't know."""
+    logged = column(out, "tasks")
+    assert {task.pop("overlap") for tasks in logged.values() for task in tasks.values()} == {0}
+    return logged
+
+
 def test_two_stages_log_the_scores_that_one_process_gives_their_checkpoints(two_stages, files, items, capsys):
-    logged = column(two_stages, "tasks")
+    logged = scores(two_stages)
     assert list(logged) == [10, 20] and logged[10] != logged[20]
     assert {name: task["examples"] for name, task in logged[20].items()} == dict.fromkeys(files, 23)
     for step, tasks in logged.items():
@@ -52,7 +59,7 @@ def test_two_stages_log_the_scores_that_one_process_gives_their_checkpoints(two_
 
 
 def test_evaluate_scores_text_and_tasks_together(two_stages, files, story, capsys):
-    argv, own = [two_stages, "--data", story, "--eval-tokens", 64], column(two_stages, "tasks")[20]["own"]
+    argv, own = [two_stages, "--data", story, "--eval-tokens", 64], scores(two_stages)[20]["own"]
     assert evaluated(capsys, *argv, "--tasks", files["own"]) == evaluated(capsys, *argv) | {"tasks": {"own": own}}
     evaluate.main([str(two_stages), "--tasks", files["own"], "--batch-size", "1"])
     assert (
@@ -74,7 +81,7 @@ def test_a_bad_task_fails_before_the_data_or_the_model_is_read(tmp_path):
 def test_a_resumed_run_keeps_its_tasks_under_another_layout(story, two_stages, tmp_path, layout):
     shutil.copy(two_stages / "checkpoint_step_10.pth", tmp_path)
     train(story, tmp_path, track=["tensorboard"], **RUN, **layout)
-    assert column(tmp_path, "tasks") == column(two_stages, "tasks")
+    assert column(tmp_path, "tasks") == scores(two_stages)
     tracked = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("tasks/piqa/acc_norm")[-1]
     assert (tracked.step, tracked.value) == (20, pytest.approx(column(tmp_path, "tasks")[20]["piqa"]["acc_norm"]))
 

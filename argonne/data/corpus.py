@@ -1,5 +1,6 @@
 """Pretraining data: from the data flags to a mix of stored or streamed datasets."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,23 +10,25 @@ import numpy as np
 
 from argonne.batch import Batch
 from argonne.console import format_count, log, plural, printable, warn
+from argonne.data.leaks import new_holdout, with_inherited_text, with_overlaps
 from argonne.data.loader import BatchSource, Cursor, Rows, batched, collate_text, first_tokens, pack_text, val_caps
-from argonne.data.migrations import without_leaks
+from argonne.data.migrations import Released, released_sequences, released_sources
 from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks, with_column
+from argonne.data.readers.tasks import Task
 from argonne.data.readers.token_files import refuse_token_files
 from argonne.data.scored_text import tokens_within
-from argonne.data.store.cache import digest_of
-from argonne.data.store.dataset import MemmapDataset, dataset_of
+from argonne.data.store.cache import digest_of, load_arrays
+from argonne.data.store.dataset import MemmapDataset, TextDataset
 from argonne.data.store.duplicates import count_duplicates, without_duplicates
 from argonne.data.store.executors import Executor
 from argonne.data.store.inputs import Input, find_inputs, with_validation_splits
-from argonne.data.store.overlap import NGRAM, overlapping
+from argonne.data.store.overlap import NGRAM
 from argonne.data.store.shards import tokenize_text
 from argonne.data.store.tokenize import encode_all
 from argonne.data.store.tokens import TokenManifest, TokenStore
-from argonne.data.stream import HeldChunks, StreamingDataset, TextDataset, plan_stream
+from argonne.data.stream import StreamingDataset, open_stream, with_sample
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import load_tokenizer
 from argonne.data.tokenizer.settings import for_documents
@@ -34,26 +37,26 @@ from argonne.errors import UserError
 from argonne.files import cache_folder
 
 TextInput = Input[TokenStore]
+Source = MemmapDataset | StreamingDataset | Released
 
 _SHOWN_DOCUMENTS = 3
 _SHOWN_LINES = 3
 _SHOWN_CHARS = 100
-_HELD_OUT_SAMPLE = 100_000  # tokens; the hold-out has no exact copies, and is only checked for a gross leak
 
 
 @dataclass(frozen=True)
 class Corpus(BatchSource):
-    sources: tuple[TextDataset, ...]
-    val_sources: tuple[TextDataset, ...] = ()
+    sources: tuple[Source, ...]
+    val_sources: tuple[Source, ...] = ()
     eval_tokens: int = DEFAULT_EVAL_TOKENS
     document_masks: bool = False
     kind: Literal["corpus"] = "corpus"
     duplicates: int = 0  # documents of the stores that repeat an earlier one
     dedup: bool = False  # whether they were dropped
     val_overlap: float | None = None  # the share of --val-data that is also trained on
-    val_lengths: dict[str, int] = field(
-        default_factory=dict
-    )  # the first tokens that are scored of each --val-data item
+    val_lengths: dict[str, int] = field(default_factory=dict)  # how many first tokens of each --val-data item count
+    task_overlap: dict[str, float] = field(default_factory=dict)  # the share of each task's examples that is trained on
+    inherited: dict[str, str] = field(default_factory=dict)  # by source: the cache's file of a parent's validation text
 
     @property
     def fingerprint(self) -> str:
@@ -69,13 +72,13 @@ class Corpus(BatchSource):
     def val_tokens(self) -> int:
         if self.val_sources:
             return sum(min(source.tokens, self.val_lengths[source.name]) for source in self.val_sources)
-        return sum(source.held for source in self.sources)
+        return sum(source.held for source in self.sources) + sum(len(self._inherited(name)) for name in self.inherited)
 
     def describe(self) -> str:
         training = f"{format_count(self.train_tokens)} tokens to train on"
         if self.streaming:
             training = f"about {training}, streamed"
-        validation = "to validate on" if self.val_sources else "held out"
+        validation = "to validate on" if self.val_sources or self.inherited else "held out"
         lines = [f"data: {training}, and {format_count(self.val_tokens)} {validation}"]
         if len(self.sources) > 1:
             for source, share in zip(self.sources, self.shares, strict=True):
@@ -90,8 +93,9 @@ class Corpus(BatchSource):
         if self.duplicates:
             fate = "dropped" if self.dedup else "kept; --dedup drops them"
             lines.append(f"duplicates: {plural(self.duplicates, 'document')}, {fate}")
-        if copies := sum(source.copies for source in stored(self.sources)):
-            lines.append(f"left out: {format_count(copies)} tokens that are copies of held-out ones")
+        if left_out := sum(source.left_out for source in self.sources):
+            where = " in the start of the stream" if self.streaming else ""
+            lines.append(f"left out: {plural(left_out, 'document')}{where}, for being validation text or examples")
         if self.val_overlap is not None:
             lines.append(f"{self.val_overlap:.1%} of the validation text is in {self.describe_scan()}")
         return lines
@@ -123,23 +127,32 @@ class Corpus(BatchSource):
         return sum(-(-source.train_tokens // block_size) for source in self.sources)
 
     def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursors: list[Cursor]) -> list[Rows]:
-        """Streams skip copies of any stream's held-out text as they read. Stores excluded theirs when prepared."""
         self.sequences_per_epoch(block_size)  # raises if there is too little text
-        held = HeldChunks()  # the streams share it, and it is complete before any of them is read
-        sequences = []
-        for source, cursor in zip(self.sources, cursors, strict=True):
-            if isinstance(source, StreamingDataset) and self.version > 1:
-                held |= source.held_chunks(tokenizer)
-                sequences.append(source.sequences(tokenizer, block_size, seed, cursor, held))
-            else:
-                sequences.append(source.sequences(tokenizer, block_size, seed, cursor))
-        return sequences
+        if self.holdout is None:
+            return released_sequences(self, tokenizer, block_size, seed, cursors)
+        return super().sequences(tokenizer, block_size, seed, cursors)
 
     def collate(self, sequences: list[np.ndarray], block_size: int, end_id: int) -> Batch:
         return collate_text(sequences, block_size, end_id, self.document_masks)
 
     def val_sequences(self, source: TextDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[np.ndarray]:
         return pack_text(source.val_ids(tokenizer, self.val_lengths.get(source.name)), block_size, tokenizer.end_id)
+
+    def validation(self, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[tuple[str, Batch]]:
+        yield from super().validation(tokenizer, block_size, batch_size)
+        for name in self.inherited:
+            for sequences in batched(pack_text([self._inherited(name)], block_size, tokenizer.end_id), batch_size):
+                yield name, self.collate(sequences, block_size, tokenizer.end_id)
+
+    def scored_ids(self, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+        """All the validation text, by source."""
+        texts = {name: self._inherited(name) for name in self.inherited}
+        for source in self.val_sources or [source for source in self.sources if source.held]:
+            texts[source.name] = np.concatenate(list(source.val_ids(tokenizer, self.val_lengths.get(source.name))))
+        return texts
+
+    def _inherited(self, name: str) -> np.ndarray:
+        return load_arrays(Path(self.sources[0].cache or "", "holdouts", self.inherited[name]))["ids"]
 
 
 def stored(sources: Sequence[TextDataset]) -> list[MemmapDataset]:
@@ -152,15 +165,22 @@ def prepare_corpus(
     tokenizer: Tokenizer | None = None,
     known: Corpus | None = None,
     version: int = DATA_VERSION,
+    parent: Corpus | None = None,
+    tasks: Sequence[Task] = (),
     executor: Executor | None = None,
 ) -> tuple[Corpus, Tokenizer]:
-    """Find and tokenize the data, loading or training a tokenizer if none is given. `known` is a resumed run's."""
+    """Find and tokenize the data, loading or training a tokenizer if none is given.
+
+    `known` is a resumed run's, or what a branch keeps of its `parent`'s. A run from a model of ours has a `parent` too.
+    """
     options.check()
     cache = cache_folder(options.cache_dir)
     before = known or Corpus((), (), version=version)
     options = with_validation_splits(options, known, before.version)
     inputs = _find_text(options, before.sources, before.version)
     val_inputs = _find_text(options, before.val_sources, before.version, validation=True)
+    if before.version >= 3:
+        _leave_out_files(inputs, val_inputs)
     tokenizer = tokenizer or _choose_tokenizer(inputs, val_inputs, options)
     tokenizer = _checked_tokenizer(inputs + val_inputs, tokenizer)
 
@@ -173,68 +193,83 @@ def prepare_corpus(
         stores = without_duplicates(stores, cache)
         inputs = [replace(item, store=stores[item.name]) for item in inputs]
 
-    def dataset(item: TextInput, val_cap: int = 0) -> TextDataset:
-        if item.store:
-            return dataset_of(item.store, item.name, val_cap)
-        return plan_stream(item, tokenizer, val_cap, cache, before.sources + before.val_sources)
+    def dataset(item: TextInput, previous: Sequence[Source], eval_tokens: int) -> Source:
+        if store := item.store:
+            identity = store.manifest.sha256
+            tokens = store.manifest.counts.tokens
+            return MemmapDataset(
+                item.name, folder=str(store.folder), identity=identity, tokens=tokens, cache=str(cache)
+            )
+        return with_sample(open_stream(item, tokenizer, cache, previous), tokenizer, eval_tokens)
 
     sizes = [store.manifest.counts.tokens for store in stores.values()]
     weights = tuple(map(float, options.mix or sizes)) if len(inputs) > 1 else (1.0,)
     eval_tokens = options.eval_tokens or DEFAULT_EVAL_TOKENS
-    caps = val_caps(weights, 0 if val_inputs else eval_tokens, known)
-    sources = {source.name: source for source in map(dataset, inputs, caps)}
-    if duplicates and not options.dedup and not val_inputs:
-        sources |= {source.name: source for source in without_leaks(stored(list(sources.values())), cache)}
-    for source in sources.values():
-        if source.tokens <= source.held or not source.train_tokens:
-            raise UserError(
-                f"there is too little text in {source.name} to train on, beside its hold-out. Give more data."
-            )
+    held_tokens = 0 if val_inputs else eval_tokens
+    resumed = None if parent else known
+    sources: tuple[Source, ...]
+    val_sources: tuple[Source, ...]
+    is_released = resumed.holdout is None if resumed else before.version < 3 and not parent
+    if is_released:
+        previous = before.sources + before.val_sources
+        has_duplicates = bool(duplicates and held_tokens and not options.dedup)
+        caps = val_caps(weights, held_tokens, known)
+        sources = released_sources(inputs, caps, previous, tokenizer, cache, has_duplicates)
+        val_sources = released_sources(val_inputs, [0] * len(val_inputs), previous, tokenizer, cache)
+    else:
+        sources = tuple(dataset(item, before.sources, eval_tokens) for item in inputs)
+        val_sources = tuple(dataset(item, before.val_sources, 0) for item in val_inputs)
     corpus = Corpus(
-        sources=tuple(sources.values()),
+        sources=sources,
         weights=weights,
-        val_sources=tuple(map(dataset, val_inputs)),
+        val_sources=val_sources,
         eval_tokens=eval_tokens,
         document_masks=bool(options.document_masks),
-        duplicates=duplicates,
+        duplicates=resumed.duplicates if resumed else duplicates,
         dedup=bool(options.dedup),
         version=before.version,
         val_caps=before.val_caps,
     )
-    corpus = replace(corpus, val_lengths=_val_lengths(corpus, tokenizer))
-    if before.sources and len(before.val_sources) == len(val_inputs):  # else it is new, or a branch with other data
-        return replace(corpus, duplicates=before.duplicates, val_overlap=before.val_overlap), tokenizer
-    return replace(corpus, val_overlap=_check_new_corpus(corpus, tokenizer, cache)), tokenizer
+    corpus = replace(corpus, val_lengths=_val_lengths(corpus, tokenizer, parent or before))
+    if not is_released:
+        holdout = (resumed and resumed.holdout) or new_holdout(corpus, tokenizer, parent, tasks)
+        corpus = replace(corpus, sources=tuple(one.holding_out(holdout, tokenizer, held_tokens) for one in sources))
+        corpus = with_inherited_text(corpus, tokenizer, parent, before.inherited, cache)
+    if not resumed:
+        _warn_of_skips(corpus)
+    return with_overlaps(corpus, tokenizer, resumed, parent, tasks, cache), tokenizer
 
 
-def _val_lengths(corpus: Corpus, tokenizer: Tokenizer) -> dict[str, int]:
+def _leave_out_files(inputs: list[TextInput], val_inputs: list[TextInput]) -> None:
+    """Hashes would leave out only the start of a long file of --val-data. A source's last file is left to them."""
+    val_files = {os.path.realpath(file) for item in val_inputs for file in item.files}
+    for item in inputs if val_files else ():
+        others = [file for file in item.files if os.path.realpath(file) not in val_files]
+        if 0 < len(others) < len(item.files):
+            log(f"{item.name}: left out {plural(len(item.files) - len(others), 'file')} of --val-data")
+            item.files = others
+
+
+def _val_lengths(corpus: Corpus, tokenizer: Tokenizer, before: Corpus) -> dict[str, int]:
     """The items of --val-data have equal shares of --eval-tokens. Before version 3 those were tokens, and not text."""
+    kept = {source.identity: before.val_lengths.get(source.name, 0) for source in before.val_sources}
+    is_same = (len(kept), before.eval_tokens) == (len(corpus.val_sources), corpus.eval_tokens)
     lengths = {}
     for source in corpus.val_sources:
         length = max(1, corpus.eval_tokens // len(corpus.val_sources))
-        if corpus.version >= 3:
+        if is_same and kept.get(source.identity):
+            length = kept[source.identity]
+        elif corpus.version >= 3:
             length = tokens_within(source.train_ids(tokenizer), tokenizer, length * BYTES_PER_TOKEN)
         lengths[source.name] = length
     return lengths
 
 
-def _check_new_corpus(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> float | None:
-    """Warn of data that is mostly skipped, and of validation text that leaks. Returns the overlap of --val-data."""
+def _warn_of_skips(corpus: Corpus) -> None:
     for source in stored(corpus.sources):
         counts = source.store.manifest.counts
         if sum(counts.skipped.values()) > counts.documents:
             warn(f"most of {source.name} is not trained on ({describe_skips(counts.skipped)}). Check its column.")
-    first = corpus.val_lengths
-    if corpus.streaming and not first:
-        return None
-    sources = corpus.val_sources or corpus.sources
-    ids = (part for source in sources for part in source.val_ids(tokenizer, first.get(source.name)))
-    texts = [np.concatenate(list(ids))] if first else list(first_tokens(ids, _HELD_OUT_SAMPLE))
-    share = float(np.concatenate(overlapping(texts, corpus.sources, tokenizer, cache, sample=not first)).mean())
-    if share > 0.5:
-        fix = "Give --val-data other text" if first else "Remove near-duplicates, or give --val-data"
-        warn(f"{share:.0%} of the validation text is in {corpus.describe_scan()}, so its loss will be too low. {fix}.")
-    return share if first else None
 
 
 def scoring_batches(options: DataOptions, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[Batch]:
@@ -294,7 +329,7 @@ def _choose_tokenizer(inputs: list[TextInput], val_inputs: list[TextInput], opti
     if not stores:
         for item in inputs + val_inputs:
             refuse_token_files(item.files, item.reading)
-        return cached_tokenizer(inputs, options)
+        return cached_tokenizer(inputs, val_inputs, options)
     tokenizer = stores[0].tokenizer()
     if options.vocab_size not in (None, tokenizer.vocab_size):
         warn(

@@ -10,45 +10,50 @@ and files that match it are the same stream.
 import json
 import threading
 import time
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from itertools import chain, pairwise, repeat
+from itertools import islice, repeat
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from argonne.console import log, warn
-from argonne.data.loader import Cursor, Dataset, Permutation, Row, Rows, first_tokens, map_ahead
-from argonne.data.options import ReadOptions
+from argonne.data.loader import Cursor, Dataset, Permutation, Row, Rows, map_ahead
+from argonne.data.options import BYTES_PER_TOKEN, ReadOptions
 from argonne.data.readers.base import File, ReadError, SkipCounter, as_file, describe_skips
 from argonne.data.readers.documents import Chunk, FileOffset, no_documents, read_chunks
 from argonne.data.store.cache import digest_of, fingerprint_quickly
-from argonne.data.store.dataset import MemmapDataset
+from argonne.data.store.dataset import TextDataset
+from argonne.data.store.holdout import Holdout
 from argonne.data.store.inputs import Input
-from argonne.data.store.tokenize import encode, encode_all, estimate_size, in_batches
-from argonne.data.store.tokens import holdout_size
+from argonne.data.store.passages import (
+    Piece,
+    candidates,
+    encoded_pieces,
+    find_passages,
+    split_passages,
+    tables_of,
+    trained_ids,
+)
+from argonne.data.store.tokenize import encode, estimate_size, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import read_json, write_text
 from argonne.records import from_dict
 
 WINDOW_CHARS = 8 << 20
+SAMPLE_CHARS = 8 << 20  # the least of a stream's start in which its held-out passages are sought
+PLANNING_CHARS = 1 << 18
 RETRY_WAITS_S = (1, 2, 4, 8, 15, 30, 60)
-
-_PLANNING_CHARS = 1 << 18
-_ALL = 1 << 62
 
 T = TypeVar("T")
 SavedOffset = tuple[int | bool, ...]
-HeldChunks = Counter[str | bytes]  # by a chunk's content: how many of its first tokens are held out
 
 
-def _with_retries(read: Callable[..., T]) -> Callable[..., T]:
+def with_retries(read: Callable[..., T]) -> Callable[..., T]:
     """Call `read` again after a read error, unless the program is exiting and would wait for this thread."""
 
     def retrying(*arguments: Any) -> T:
@@ -66,6 +71,18 @@ def _with_retries(read: Callable[..., T]) -> Callable[..., T]:
 
 
 @dataclass(frozen=True)
+class Unfinished:
+    """A passage that goes on in the next window, which therefore starts with the chunks that it has so far."""
+
+    chunks: int = 0
+    skip: int = 0  # their tokens before it
+    lead: str = ""  # in hex; see `find_passages`
+
+
+Selector = Callable[[list[Chunk], Unfinished, Tokenizer], tuple[np.ndarray, Unfinished]]
+
+
+@dataclass(frozen=True)
 class _Window:
     """Where a window starts."""
 
@@ -75,37 +92,34 @@ class _Window:
     slot: int = 0  # its file's position in the epoch's shuffled order
     place: list[int | bool] | None = None  # a FileOffset; None means the file's first training chunk
     tokens: int = 0  # before it, in this epoch
+    rest: Unfinished = Unfinished()
 
 
-@dataclass(frozen=True)
-class StreamingDataset(Dataset):
-    """Files that are read in a shuffled order each epoch. Their first tokens are held out."""
+@dataclass(frozen=True, kw_only=True)
+class StreamingDataset(TextDataset):
+    """Files that are read in a shuffled order each epoch. Of their held-out passages, the first ones are scored."""
 
     files: tuple[str, ...]
-    identity: str  # a hash of the content, the read options and the tokenizer
     reading: ReadOptions
-    tokens: int  # an estimate
-    held: int  # how many are held out
     first: SavedOffset  # the shard's first chunk
-    split: SavedOffset  # the chunk in which training starts
-    split_tokens: int  # how many tokens of that chunk are held out
     last_file: int
     last_documents: int | None  # how many documents of the last file belong to the shard; None means all
-    kind: Literal["stream"] = "stream"
+    kind: Literal["files"] = "files"
+    sample_chars: int = 0
     repaired: str | None = None  # the hash since a broken row was repaired; `identity` stays the first one
-    cache: str | None = None  # the cache folder, where a broken row is noted
+    stamps: tuple[int | None, ...] = ()  # of the files, when the command began
 
     @property
-    def train_tokens(self) -> int:
-        return max(1, self.tokens - self.held)
+    def start(self) -> FileOffset:
+        """The first chunk that may be trained on."""
+        return FileOffset._make(self.first)
 
     def sequences(
-        self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor, held: HeldChunks | None = None
+        self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor, select: Selector | None = None
     ) -> Rows:
-        """Chunks in `held` are skipped wherever they occur. Without it, only the stream's own hold-out is skipped."""
         first = from_dict(_Window, cursor["mark"]) if cursor else _Window(tokenizer.end_id)
         used = cursor.get("used", 0)
-        windows = self._windows(tokenizer, seed, first, held)
+        windows = self._windows(tokenizer, seed, first, select or self._select)
         for window, ids in map_ahead(next, repeat(windows), threads=1):
             mark = asdict(window)
             count = -(-(len(ids) - 1) // block_size)
@@ -122,49 +136,65 @@ class StreamingDataset(Dataset):
             return 0.0
         return cursor["mark"]["epoch"] + min(1.0, (cursor["mark"]["tokens"] + cursor["into"]) / self.train_tokens)
 
-    @lru_cache(maxsize=64)  # noqa: B019  # every evaluation asks for these, and --eval-tokens bounds their total size
-    @_with_retries
-    def val_ids(self, tokenizer: Tokenizer, first: int | None) -> list[np.ndarray]:
-        """The held-out tokens, or for --val-data the `first` ones."""
-        ids = encode_all(self._chunks_from(self.first, tokenizer), tokenizer)
-        return list(first_tokens(ids, first or self.held))
+    def sample(self, tokenizer: Tokenizer) -> np.ndarray:
+        return self._sample(tokenizer).ids
 
-    @_with_retries
-    def held_chunks(self, tokenizer: Tokenizer) -> HeldChunks:
-        held = HeldChunks()
-        for chunk in self._chunks_from(self.first, tokenizer):
-            if is_same_offset(chunk.start, self.split):
-                held.setdefault(_key(chunk), self.split_tokens)
-                break
-            held[_key(chunk)] = _ALL
-        return held
+    def passages(self, tokenizer: Tokenizer, size: int) -> Iterator[np.ndarray]:
+        return tables_of(self._pieces(tokenizer), tokenizer, size)
+
+    def candidates(self, tokenizer: Tokenizer, holdout: Holdout) -> np.ndarray:
+        sample = self._sample(tokenizer)
+        passages, _ = find_passages(sample.ids, tokenizer, holdout.passage_bytes, ends=sample.ends)
+        return candidates([passages], holdout)
+
+    def _sample(self, tokenizer: Tokenizer) -> "_Tokenized":
+        return _tokenize_start(self.files, self.reading, self.sample_chars, tokenizer, (self.identity, self.stamps))
+
+    @lru_cache(maxsize=64)  # noqa: B019  # every evaluation asks for these, and --eval-tokens bounds their total size
+    @with_retries
+    def val_ids(self, tokenizer: Tokenizer, first: int | None) -> list[np.ndarray]:
+        ids = list(super().val_ids(tokenizer, first))
+        self._require_unchanged(range(len(self.files)))
+        return ids
 
     def train_ids(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-        """Yield the tokens after the hold-out in pieces, in the order of the files."""
-        skipped = self.split_tokens
-        for ids in encode_all(self._chunks_from(self.split, tokenizer), tokenizer, _PLANNING_CHARS):
-            yield ids[skipped:]
-            skipped = 0
+        assert self.holdout
+        for ids, passages in split_passages(self._pieces(tokenizer), tokenizer, self.holdout.passage_bytes):
+            yield trained_ids(ids, passages, self.holdout)
+
+    def _pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
+        return encoded_pieces(self.chunks_from(self.first, tokenizer), tokenizer, PLANNING_CHARS)
 
     def _open_files(self) -> list[File]:
         return [as_file(name) for name in self.files]
 
-    def _chunks_from(self, start: SavedOffset, tokenizer: Tokenizer) -> Iterator[Chunk]:
+    def chunks_from(self, start: SavedOffset, tokenizer: Tokenizer) -> Iterator[Chunk]:
         return read_chunks(self._open_files(), self.reading, tokenizer, FileOffset._make(start))
 
+    def _require_unchanged(self, indices: Iterable[int]) -> None:
+        for index in indices if self.stamps else ():
+            if _stamp(as_file(self.files[index])) not in (None, self.stamps[index]):
+                raise UserError(
+                    f"{self.files[index]} has changed while it was being streamed. Put it back as it was, and run the "
+                    "command again. To go on with the new text, use --branch-from."
+                )
+
     def _windows(
-        self, tokenizer: Tokenizer, seed: int, window: _Window, held: HeldChunks | None
+        self, tokenizer: Tokenizer, seed: int, window: _Window, select: Selector
     ) -> Iterator[tuple[_Window, np.ndarray]]:
         """Yield each window forever, with its ids, which begin with the token before it."""
         skips = SkipCounter(self.reading.skip_bad_rows)
         buffers: Iterator = iter(())
+        carried: list[Chunk] = []
 
-        @_with_retries
+        @with_retries
         def read() -> tuple[list[Chunk], Chunk | None]:
             nonlocal buffers
             buffer = next(buffers, None)
             if buffer is None:  # the epoch has ended, or a read error has closed its files
-                buffers = in_batches(self._read_epoch(tokenizer, order, window, skips), WINDOW_CHARS)
+                epoch = self._read_epoch(tokenizer, order, window, skips)
+                carried[:] = islice(epoch, window.rest.chunks)
+                buffers = in_batches(epoch, WINDOW_CHARS)
                 buffer = next(buffers, None)
             if buffer is None:
                 raise UserError(f"{self.name} has changed while it was being streamed: it has nothing left to read")
@@ -173,15 +203,19 @@ class StreamingDataset(Dataset):
         order = self._file_order(seed, window.epoch)
         while True:
             chunks, following = read()
-            parts = [self._training_ids(batch, tokenizer, held) for batch, _ in in_batches(chunks)]
-            ids = np.concatenate([np.array([window.previous], np.uint32), *parts])
+            self._require_unchanged([chunks[-1].start.file])
+            chunks = carried + chunks
+            trained, rest = select(chunks, window.rest, tokenizer)
+            carried[:] = chunks[len(chunks) - rest.chunks :]
+            ids = np.concatenate([np.array([window.previous], np.uint32), trained])
             tokens = window.tokens + len(ids) - 1
             if not following and not tokens:
                 raise UserError(f"all of {self.name} is a copy of held-out text, so none of it can be trained on")
             yield window, ids
             if following:
-                slot = order.index(following.start.file)
-                window = _Window(int(ids[-1]), window.epoch, window.window + 1, slot, list(following.start), tokens)
+                start = [*carried, following][0].start
+                slot = order.index(start.file)
+                window = _Window(int(ids[-1]), window.epoch, window.window + 1, slot, list(start), tokens, rest)
             else:
                 if skips.by_reason and window.epoch == 0:
                     log(f"{self.name}: {describe_skips(skips.by_reason)}")
@@ -189,26 +223,29 @@ class StreamingDataset(Dataset):
                 order = self._file_order(seed, window.epoch)
 
     def _file_order(self, seed: int, epoch: int) -> list[int]:
-        first = self.split[0]
+        first = self.start.file
         count = self.last_file - first + 1
         shuffled = Permutation(count, seed, epoch)
         return [first + shuffled[slot] for slot in range(count)]
 
-    def _training_ids(self, chunks: list[Chunk], tokenizer: Tokenizer, held: HeldChunks | None) -> np.ndarray:
-        encoded = encode(chunks, tokenizer)
-        keep = np.ones(len(encoded.ids), bool)
-        for chunk, (start, end) in zip(chunks, pairwise(encoded.bounds), strict=True):
-            count = held.get(_key(chunk)) if held else is_same_offset(chunk.start, self.split) * self.split_tokens
-            if count:
-                keep[start:end][:count] = False
-        return encoded.ids[keep]
+    def _select(self, chunks: list[Chunk], rest: Unfinished, tokenizer: Tokenizer) -> tuple[np.ndarray, Unfinished]:
+        """The ids to train on of the passages that end in these chunks, and what is left for the next window."""
+        assert self.holdout
+        text = tokenize_chunks(chunks, tokenizer)
+        ids = text.ids[rest.skip :]
+        size = self.holdout.passage_bytes
+        passages, lead = find_passages(ids, tokenizer, size, bytes.fromhex(rest.lead), text.ends - rest.skip)
+        done = rest.skip + int(passages["tokens"].sum())
+        whole = int(text.bounds.searchsorted(done, "right")) - 1
+        rest = Unfinished(len(chunks) - whole, done - int(text.bounds[whole]), lead.hex())
+        return trained_ids(ids, passages, self.holdout), rest
 
     def _read_epoch(
         self, tokenizer: Tokenizer, order: list[int], window: _Window, skips: SkipCounter
     ) -> Iterator[Chunk]:
         """Yield the chunks from `window` to the end of its epoch, whose files are in `order`."""
         files = self._open_files()
-        split = FileOffset._make(self.split)
+        split = self.start
         starts = [split if index == split.file else FileOffset(index) for index in order[window.slot :]]
         if window.place:
             starts[0] = FileOffset._make(window.place)
@@ -219,7 +256,9 @@ class StreamingDataset(Dataset):
                 reading = replace(self.reading, skip_documents=0, max_documents=end)
                 for last in read_chunks(files, reading, tokenizer, start, skips, stop=start.file + 1):
                     yield last
+                self._require_unchanged([start.file])
         except UserError as error:
+            self._require_unchanged([start.file])
             if self.cache and not isinstance(error, ReadError):
                 with suppress(OSError, UserError):  # the row's own error matters more
                     self._note_broken_row([*range(split.file), *order], last, tokenizer)
@@ -247,90 +286,98 @@ class StreamingDataset(Dataset):
         """A hash of the `whole` files, and of the chunks at `places`, which differ if anything before has shifted."""
         files = self._open_files()
         found = [fingerprint_quickly([files[index] for index in whole], Path(self.cache or ""))] if whole else []
-        for place in (self.first, self.split, *places):
+        for place in (self.first, self.start, *places):
             chunk = next(read_chunks(files, self.reading.whole, tokenizer, FileOffset._make(place)), None)
             found.append(digest_of(chunk and [chunk.start, _as_json(chunk)]))
         return digest_of(found)
 
 
-TextDataset = MemmapDataset | StreamingDataset
+class _Tokenized(NamedTuple):
+    ids: np.ndarray
+    bounds: np.ndarray  # where each chunk starts, and where the last one ends
+    ends: np.ndarray  # of the documents
+    is_all: bool = False
 
 
-def is_same_offset(one: tuple, other: tuple) -> bool:
-    """Compare `FileOffset`s without their line numbers, which release 0.1.0 got wrong in `{"data": [...]}`."""
-    return one[:2] == other[:2] and one[3:] == other[3:]
+def tokenize_chunks(chunks: list[Chunk], tokenizer: Tokenizer) -> _Tokenized:
+    parts = [encode(batch, tokenizer) for batch, _ in in_batches(chunks)]
+    bounds = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]).cumsum()
+    ends = bounds[1:][[chunk.last for chunk in chunks]]
+    return _Tokenized(np.concatenate([part.ids for part in parts]), bounds, ends)
 
 
-def _key(chunk: Chunk) -> str | bytes:
-    return chunk.content if isinstance(chunk.content, str) else chunk.content.tobytes()
+@lru_cache(maxsize=64)
+def _tokenize_start(
+    files: tuple[str, ...], reading: ReadOptions, chars: int, tokenizer: Tokenizer, content: Hashable
+) -> _Tokenized:
+    chunks, following = next(in_batches(read_chunks(list(map(as_file, files)), reading, tokenizer), chars))
+    return tokenize_chunks(chunks, tokenizer)._replace(is_all=following is None)
+
+
+def _stamp(file: File) -> int | None:
+    """A number that changes with a local file's size or time."""
+    with suppress(OSError):  # reading it will say what is wrong
+        if isinstance(file, Path):
+            state = file.stat()
+            return state.st_size + state.st_mtime_ns
+    return None
 
 
 def _as_json(chunk: Chunk) -> str | list[int]:
     return chunk.content if isinstance(chunk.content, str) else chunk.content.tolist()
 
 
-def plan_stream(
-    source: Input, tokenizer: Tokenizer, val_cap: int, cache: Path, previous: Sequence[Dataset]
+def open_stream(
+    source: Input, tokenizer: Tokenizer, cache: Path, previous: Sequence[Dataset], val_cap: int | None = None
 ) -> StreamingDataset:
-    """Find where the shard and its validation tokens lie in the files, or reuse a resumed run's `previous` result."""
+    """Find where the shard lies in the files, or reuse a `previous` result. Only a release's run has a `val_cap`."""
     files = source.files
     reading = source.reading
     names = tuple(str(file.absolute() if isinstance(file, Path) else file) for file in files)
+    stamps = tuple(map(_stamp, files))
     content = fingerprint_quickly(files, cache)
     # No broken row gets past a stream that doesn't skip them, so turning skipping on changes nothing that was read.
     readings = [reading, replace(reading, skip_bad_rows=not reading.skip_bad_rows)]
     identities = [digest_of([content, one.key, tokenizer.fingerprint, val_cap]) for one in readings]
     for plan in previous:
         if isinstance(plan, StreamingDataset):
-            moved = replace(plan, name=source.name, files=names, reading=reading, cache=str(cache))
+            moved = replace(plan, name=source.name, files=names, reading=reading, cache=str(cache), stamps=stamps)
             if (plan.repaired or plan.identity) in identities:
                 return moved
             if plan.reading in readings and len(names) == len(plan.files) and moved.was_repaired(tokenizer):
                 log(f"{moved.name} has changed since its broken row was met, but not in the part read before it.")
                 return replace(moved, repaired=identities[0])
 
-    chunks = read_chunks(files, reading, tokenizer)
-    first = next(chunks, None)
+    first = next(read_chunks(files, reading, tokenizer), None)
     if first is None:
         raise no_documents(source.name, reading)
     _, tokens = estimate_size(files, reading, tokenizer)
-    distinct = _distinct_share(source, tokenizer) if val_cap and reading.version > 1 else 1
-    held = holdout_size(round(tokens * distinct), val_cap)
-    starts = []  # of each chunk, in the files
-    bounds = [0]  # and in tokens
-    for batch, following in in_batches(chain([first], chunks), _PLANNING_CHARS):
-        starts += [chunk.start for chunk in batch]
-        bounds += [bounds[-1] + end for end in encode(batch, tokenizer).bounds[1:]]
-        if following is None:  # everything has been read, so the count is exact
-            tokens = bounds[-1]
-            held = min(holdout_size(round(tokens * distinct), val_cap), tokens - 1)
-        if bounds[-1] > held:
-            break
-    index = bisect_right(bounds, held) - 1
-    last_file, last_documents = _end_of_shard(source, tokenizer, starts[index])
+    last_file, last_documents = end_of_shard(source, tokenizer, first.start)
     return StreamingDataset(
         name=source.name,
         files=names,
         identity=identities[0],
         reading=reading,
-        tokens=max(tokens, bounds[-1]),
-        held=held,
+        tokens=tokens,
         first=tuple(first.start),
-        split=tuple(starts[index]),
-        split_tokens=held - bounds[index],
         last_file=last_file,
         last_documents=last_documents,
         cache=str(cache),
+        stamps=stamps,
     )
 
 
-def _distinct_share(source: Input, tokenizer: Tokenizer) -> float:
-    """The distinct fraction of the first window. It scales the hold-out, whose copies are also lost to training."""
-    window, _ = next(in_batches(read_chunks(source.files, source.reading, tokenizer), WINDOW_CHARS))
-    return sum({_key(chunk): chunk.size for chunk in window}.values()) / sum(chunk.size for chunk in window)
+def with_sample(stream: StreamingDataset, tokenizer: Tokenizer, eval_tokens: int) -> StreamingDataset:
+    """Read the start of a new stream: 2% of it, up to `eval_tokens`. If that is all of it, its size is exact."""
+    if stream.sample_chars:
+        return stream
+    chars = BYTES_PER_TOKEN * min(stream.tokens // 50, eval_tokens)
+    stream = replace(stream, sample_chars=max(chars, SAMPLE_CHARS) if eval_tokens else PLANNING_CHARS)
+    sample = stream._sample(tokenizer)
+    return replace(stream, tokens=len(sample.ids) if sample.is_all else max(stream.tokens, len(sample.ids) + 1))
 
 
-def _end_of_shard(source: Input, tokenizer: Tokenizer, split: FileOffset) -> tuple[int, int | None]:
+def end_of_shard(source: Input, tokenizer: Tokenizer, split: FileOffset) -> tuple[int, int | None]:
     """The index of the shard's last file, and how many of that file's documents the shard takes."""
     if not source.reading.max_documents:
         return len(source.files) - 1, None

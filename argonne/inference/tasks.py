@@ -118,4 +118,7 @@ def _judge(example: Example, logprobs: list[float], greedy: bool) -> Result:
 def describe_task(metrics: dict[str, Any]) -> str:
     if metrics["acc"] is None:
         return "the log-likelihoods are not finite"
-    return "acc {acc:.4f}, acc_norm {acc_norm:.4f}, {examples:,} examples".format(**metrics)
+    line = "acc {acc:.4f}, acc_norm {acc_norm:.4f}, {examples:,} examples".format(**metrics)
+    if metrics.get("overlap"):
+        line += f", {metrics['overlap']:.1%} of which overlap the training text"
+    return line

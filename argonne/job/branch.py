@@ -6,16 +6,18 @@ run like any other, and needs none of its parent's files.
 
 import json
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from argonne.checkpoint.logs import read_log
 from argonne.console import log
-from argonne.data.loader import Cursor, Dataset, val_caps
-from argonne.data.options import DEFAULT_EVAL_TOKENS
+from argonne.data.loader import Cursor
+from argonne.data.options import DATA_VERSION
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import write_text
-from argonne.job.data import Data, prepare_data
+from argonne.job.data import Data, parent_data, prepare_data
+from argonne.job.migrations import branch_by_place
 from argonne.job.stored import StoredRun
 from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name
 from argonne.training.divergence import SpikeDetector
@@ -24,37 +26,19 @@ from argonne.training.recipe import Recipe
 
 
 def branch_data(flags: Flags, tokenizer: Tokenizer, parent: StoredRun) -> tuple[Data, Progress]:
-    """The data, and the place in it that the branch starts from.
-
-    A source of the parent's holds out what it did before, whatever its new weight. Else its order would change, and
-    text would cross between training and validation.
-    """
-    old: Any = parent.state.data
-    old_caps = _val_caps(old, parent.settings)
-    known = replace(old, val_caps=old_caps)
-    if flags["data"] != parent.settings["data"]:  # else a mistyped name would get the parent's token store
-        known = replace(old, sources=(), val_caps=())
-    if flags.get("val_data") != parent.settings.get("val_data"):
-        known = replace(known, val_sources=())
-    data, _ = prepare_data(flags, tokenizer, known=known)
-
-    caps = _val_caps(data, flags)
-    wanted = tuple(
-        next((cap for before, cap in zip(old.sources, old_caps, strict=True) if _may_be_same(before, source)), new_cap)
-        for source, new_cap in zip(data.sources, caps, strict=True)
-    )
-    if wanted != caps:
-        data, _ = prepare_data(flags, tokenizer, known=replace(data, val_caps=wanted))
+    """The data, and the place in it that the branch starts from."""
+    known: Any = parent.state.data
+    data = None
+    if known.holdout is None:
+        data = branch_by_place(flags, parent.settings, known, partial(prepare_data, tokenizer=tokenizer))
+    if data is None:
+        if flags["data"] != parent.settings["data"]:  # else a mistyped name would get the parent's token store
+            known = replace(known, sources=(), version=DATA_VERSION)
+        if flags.get("val_data") != parent.settings.get("val_data"):
+            known = replace(known, val_sources=())
+        old = parent_data(parent.state.data, parent.settings, flags, tokenizer)
+        data, _ = prepare_data(flags, tokenizer, known=replace(known, val_caps=()), parent=old)
     return data, _starting_progress(parent.state, data, flags["block_size"], batch_size_of(flags))
-
-
-def _val_caps(data: Data, flags: Flags) -> tuple[int, ...]:
-    return val_caps(data.weights, 0 if data.val_sources else flags.get("eval_tokens", DEFAULT_EVAL_TOKENS), data)
-
-
-def _may_be_same(one: Dataset, other: Dataset) -> bool:
-    """A stream's identity depends on how much it holds out, so its files and its name count too."""
-    return any(vars(one).get(name, one) == vars(other).get(name) for name in ("identity", "files", "name"))
 
 
 def _starting_progress(parent: TrainState, data: Data, block_size: int, batch_size: int) -> Progress:
@@ -72,7 +56,7 @@ def _starting_progress(parent: TrainState, data: Data, block_size: int, batch_si
         for key in place.keys() & {"rows", "used"}:  # the same share of the epoch, in sequences of another length
             place[key] = place[key] * old.block_size // block_size
         places.append(place)
-        # Copies of what a new source holds out leave this one, and another count of sequences shuffles otherwise.
+        # Another hold-out changes the count of sequences, and so their order.
         resized = source.train_tokens != parent.data.sources[index].train_tokens
         shuffled = ", shuffled anew since its training part has changed" if resized else ""
         log(f"{source.name} goes on from epoch {source.epochs(place):.2f}{shuffled}.")

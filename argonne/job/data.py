@@ -1,25 +1,28 @@
 """A run's data: preparing it, holding a resumed run to its own, and telling a new one what is amiss."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from argonne.console import log, plural, warn
+from argonne.checkpoint.format import list_checkpoints
+from argonne.console import warn
 from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
 from argonne.data.corpus import Corpus, prepare_corpus
 from argonne.data.options import DataOptions
-from argonne.data.readers.tasks import Task
+from argonne.data.readers.tasks import load_tasks
 from argonne.data.store.dataset import MemmapDataset
-from argonne.data.store.overlap import overlapping
 from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
-from argonne.files import cache_folder
+from argonne.errors import UserError
 from argonne.hub import is_dataset
-from argonne.job.migrations import data_version
+from argonne.job.migrations import data_version, reopened_by_place
+from argonne.job.origin import starting_model
 from argonne.job.stored import StoredRun
+from argonne.records import from_dict
 from argonne.settings.flags import Flags, flag_name, group, only
 from argonne.training.job import Progress
 
@@ -28,24 +31,52 @@ Data = Corpus | Conversations
 MANY_EPOCHS = 40
 
 
-def prepare_data(flags: Flags, tokenizer: Any = None, finetune: bool = False, known: Any = None) -> tuple[Any, Any]:
-    """Returns the data and its tokenizer. `tokenizer` is a trained model's, and `known` is a checkpoint's data."""
+def prepare_data(
+    flags: Flags, tokenizer: Any = None, finetune: bool = False, known: Any = None, parent: Any = None
+) -> tuple[Any, Any]:
+    """Returns the data and its tokenizer.
+
+    `tokenizer` is a trained model's. `known` is a checkpoint's data, and `parent` that of the run this one is from.
+    """
     options = group(DataOptions, flags)
     version = data_version(flags)
     if tokenizer:
         options = replace(options, tokenizer=None, vocab_size=None)
     if finetune or isinstance(known, Conversations):
-        return prepare_conversations(options, group(ChatOptions, flags), tokenizer, flags["block_size"], known, version)
+        chat = group(ChatOptions, flags)
+        return prepare_conversations(options, chat, tokenizer, flags["block_size"], known, version, parent)
     if flags.get("dry_run") and "data" not in flags:
         return None, tokenizer
-    return prepare_corpus(options, tokenizer, known, version)
+    return prepare_corpus(options, tokenizer, known, version, parent, load_tasks(flags.get("eval_tasks", ())))
+
+
+def parent_data(old: Data, settings: Flags, flags: Flags, tokenizer: Tokenizer) -> Data | None:
+    """The data of the run that a new one is from. A release's hold-out is a set of places, so it needs their text."""
+    if old.holdout or isinstance(old, Conversations):
+        return old
+    return reopened_by_place(old, settings, flags, partial(prepare_data, tokenizer=tokenizer))
+
+
+def data_of_model(flags: Flags, tokenizer: Tokenizer, finetune: bool) -> Data | None:
+    """The data that the starting model learned, if it is from a run of ours with the same command."""
+    from argonne.checkpoint.load import read_checkpoint  # it imports torch
+
+    path = Path(str(starting_model(flags))).expanduser()
+    run = path.parent if path.name in ("final", "adapter") else path
+    for checkpoint in list_checkpoints(run).values() or [path]:
+        with suppress(UserError, KeyError):  # it is another program's model, or weights alone
+            header = read_checkpoint(checkpoint).header
+            old: Any = from_dict(Conversations if finetune else Corpus, header.state["data"])
+            return parent_data(old, header.settings, flags, tokenizer) if data_version(flags) >= 3 else None
+    return None
 
 
 def resumed_data(flags: Flags, tokenizer: Tokenizer, stored: StoredRun) -> tuple[Data, Progress]:
     """Refuse other data than the run had."""
     old = stored.state.data
     settings = stored.settings
-    data, _ = prepare_data(flags, tokenizer, known=old)
+    are_tasks_new = flags.get("eval_tasks") != settings.get("eval_tasks")
+    data, _ = prepare_data(flags if are_tasks_new else flags | {"eval_tasks": ()}, tokenizer, known=old)
     if data.fingerprint != old.fingerprint:
         causes = [
             f"{flag_name(name)} was {_as_typed(settings.get(name, 'not given'))}, and is {_as_typed(value)} now"
@@ -93,12 +124,3 @@ def warn_of_repeats(data: Data, epochs: float) -> None:
                 f"this run passes over {source.name} {passes:,.0f} times, and the model will learn it by heart. "
                 "Check that --data is all the text that you meant, or train for fewer steps."
             )
-
-
-def count_leaks(data: Corpus, tokenizer: Tokenizer, tasks: tuple[Task, ...], cache_dir: str | None) -> None:
-    """Say how many of each benchmark's examples the run trains on."""
-    texts = [np.array(tokenizer.encode(example.text), np.uint32) for task in tasks for example in task.examples]
-    found = iter(overlapping(texts, data.sources, tokenizer, cache_folder(cache_dir)))
-    for task in tasks:
-        leaked = sum(bool(next(found).any()) for _ in task.examples)
-        log(f"{task.name}: {leaked:,} of {plural(len(task.examples), 'example')} overlap {data.describe_scan()}")

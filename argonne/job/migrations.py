@@ -1,10 +1,15 @@
 """Runs that an earlier release began. Its presets had other recipes and initial values, and such a run keeps them."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from argonne.console import log
-from argonne.data.options import DATA_VERSION
+from argonne.data.corpus import Corpus
+from argonne.data.loader import val_caps
+from argonne.data.options import DATA_VERSION, DEFAULT_EVAL_TOKENS
 from argonne.errors import UserError
 from argonne.settings.flags import Flags, is_a_run_s_settings, only, with_config
 from argonne.settings.options import ModelOptions, OptimizationOptions, TrainOptions, sources_of
@@ -40,6 +45,42 @@ def data_version(flags: Flags) -> int:
     """Each release had a version of the recipe and one of the data, with the same number."""
     version = flags.get("recipe_version", RECIPE_VERSION)
     return version if version < RECIPE_VERSION else DATA_VERSION
+
+
+def branch_by_place(flags: Flags, settings: Flags, old: Any, prepare: Callable) -> Any:
+    """A branch that has only its parent's sources keeps their hold-out, whatever their weights. Any other gets None."""
+    held_tokens = 0 if old.val_sources else settings.get("eval_tokens", DEFAULT_EVAL_TOKENS)
+    caps = val_caps(old.weights, held_tokens, old)
+    by_name = {source.name: (source, cap) for source, cap in zip(old.sources, caps, strict=True)}
+    names = list(by_name) if flags["data"] == settings["data"] else flags["data"]
+    if not by_name.keys() >= set(names) or (flags.get("val_data") and not old.val_sources):
+        return None
+    sources, caps = zip(*map(by_name.__getitem__, names), strict=True)
+    data, _ = prepare(flags, known=replace(old, sources=sources, val_caps=caps))
+    now = [source.identity for source in data.sources + data.val_sources]
+    return data if now == [source.identity for source in sources + old.val_sources] else None
+
+
+def reopened_by_place(old: Corpus, settings: Flags, flags: Flags, prepare: Callable) -> Corpus | None:
+    """A release's data as its run had it, from its stores or its streams' files, or else from its settings."""
+
+    def places(sources: Sequence[Any]) -> tuple[str, ...]:
+        return tuple(place for source in sources for place in getattr(source, "files", None) or [source.folder])
+
+    settings = settings | {"cache_dir": flags.get("cache_dir"), "eval_tasks": ()}
+    attempts = [settings | {"data": places(old.sources), "val_data": places(old.val_sources) or None}]
+    if "branch_from" in flags or set(settings["data"]) & set(flags.get("data", ())):  # it may tokenize them again
+        attempts.append(settings)
+    for attempt in attempts:
+        with suppress(UserError):
+            data, _ = prepare(attempt, known=old)
+            if data.fingerprint == old.fingerprint:
+                sources = (replace(now, name=then.name) for now, then in zip(data.sources, old.sources, strict=True))
+                return replace(data, sources=tuple(sources))
+    log("The data of the run that this one is from is no longer as it was, so its validation text is unknown.")
+    if "branch_from" not in flags:  # as for any other program's model
+        return None
+    return replace(old, sources=tuple(replace(source, held=0) for source in old.sources), val_sources=())
 
 
 def _later_switches(version: int) -> list[str]:

@@ -19,7 +19,7 @@ from argonne.data.readers.tasks import load_tasks
 from argonne.errors import UserError
 from argonne.files import require_space
 from argonne.job.branch import begin_branch
-from argonne.job.data import count_leaks, warn_of_repeats
+from argonne.job.data import warn_of_repeats
 from argonne.job.migrations import as_its_release_wrote
 from argonne.job.plan import plan_run
 from argonne.job.plugins import attach_plugin, refuse_idle_flags
@@ -101,8 +101,6 @@ def resolve(command: Command, hardware: Hardware) -> Job | Outcome:
     tasks = tasks or load_tasks(run.flags.get("eval_tasks", ()))  # a resumed run keeps its tasks
     if run.data and run.tokenizer and not run.resuming:
         warn_of_repeats(run.data, run.epochs)
-        if tasks and isinstance(run.data, Corpus):
-            count_leaks(run.data, run.tokenizer, tasks, run.flags.get("cache_dir"))
     estimate, request, plan_key = plan_run(run, hardware, state)
     if dry_run:
         estimate = calibrated(estimate)

@@ -16,7 +16,7 @@ from argonne.errors import UserError
 from argonne.interop.families import hf_family
 from argonne.job.auto import auto_preset
 from argonne.job.branch import branch_data, with_cool_down
-from argonne.job.data import Data, prepare_data, resumed_data
+from argonne.job.data import Data, data_of_model, prepare_data, resumed_data
 from argonne.job.migrations import as_begun
 from argonne.job.origin import adjusted, find_origin, own_tokenizer, starting_model, with_untrained_tokens
 from argonne.job.stored import StoredRun, find_stored_run
@@ -182,7 +182,7 @@ def _from_model(flags: Flags, finetune: bool) -> Run:
     if finetune:
         flags = layered(finetuning(config.n_embd, config.block_size, bool(tuning.lora)), flags)
     known_tokens = tokenizer.vocab_size
-    data, tokenizer = prepare_data(flags, tokenizer, finetune)
+    data, tokenizer = prepare_data(flags, tokenizer, finetune, parent=data_of_model(flags, tokenizer, finetune))
     if isinstance(data, Conversations):
         config = replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size))
         tuning = resolve_tuning(method, config, grown=tokenizer.vocab_size > known_tokens)

@@ -12,6 +12,7 @@ from argonne.batch import Batch
 from argonne.checkpoint.logs import LogEntry
 from argonne.console import format_count, throttled
 from argonne.data.chat.template import encode_chat_prompt
+from argonne.data.corpus import Corpus
 from argonne.data.scored_text import text_hash
 from argonne.inference.generate import generate
 from argonne.inference.sampling import Sampling
@@ -70,6 +71,8 @@ class Evaluator:
                 outputs.append(module.retry_on_oom(self._token_logprobs, batch))
                 batch_done(f"now on {task.name}")
             metrics.setdefault("tasks", {})[task.name] = task.metrics(outputs)
+            if isinstance(job.data, Corpus):
+                metrics["tasks"][task.name]["overlap"] = job.data.task_overlap.get(task.name)
         return metrics
 
     def sample(self, tokens: int = _SAMPLE_TOKENS) -> str:

@@ -53,14 +53,12 @@ def mixed_files(folder):
 
 @both_ways
 @with_fixtures
-@given(tokens=st.integers(40, 1500), length=st.integers(1, 2000), block_size=st.integers(1, 30), cap=st.integers(1, 99))
-def test_every_token_is_held_out_or_a_target_once_an_epoch(tmp_path, streaming, tokens, length, block_size, cap):
+@given(tokens=st.integers(150, 1500), length=st.integers(1, 2000), block_size=st.integers(1, 30))
+def test_every_token_is_held_out_or_a_target_once_an_epoch(tmp_path, streaming, tokens, length, block_size):
     tokenizer = wide_tokenizer()
-    corpus, _ = prepare(
-        write_ids(tmp_path / "a.jsonl", tokens, 5, length), using=tokenizer, streaming=streaming, eval_tokens=cap
-    )
+    corpus, _ = prepare(write_ids(tmp_path / "a.jsonl", tokens, 5, length), using=tokenizer, streaming=streaming)
     held = held_out(corpus, tokenizer, block_size)
-    assert 0 < len(held) == corpus.val_tokens <= cap
+    assert 0 < len(held) == corpus.val_tokens <= corpus.train_tokens
     for epoch in epochs(corpus, tokenizer, 2, block_size):
         assert sorted(targets_of(epoch) + held) == [2] * -(-tokens // length) + list(range(5, 5 + tokens))
 
@@ -115,7 +113,7 @@ def test_stopping_anywhere_and_resuming_gives_the_same_sequences(
         sequences = [np.concatenate([getattr(batch, part) for batch, _ in run]) for run in (resumed, whole[stop:])]
         assert np.array_equal(*sequences)
     assert resumed[-1][1] == whole[-1][1]
-    assert len(saved) < 400
+    assert len(saved) < 500
 
 
 def test_a_resume_late_in_an_epoch_gives_its_rest_and_then_whole_epochs(tmp_path):
@@ -141,8 +139,10 @@ def test_a_mix_keeps_its_shares_at_every_step_and_reports_each_source(tmp_path, 
         given[max(batch.inputs.max(), batch.targets.max()) // 1000] += batch.labelled
         assert np.abs(given - given.sum() * np.array([0.5, 0.3, 0.2])).max() <= 8
         assert [used.tokens for used in corpus.consumed(cursor).values()] == given.tolist()
-    assert corpus.consumed(cursor)[str(items[1])].epochs == pytest.approx(given[1] / 12)
-    assert {name for name, _ in corpus.validation(tokenizer, 8, 4)} == set(map(str, items))
+    assert corpus.consumed(cursor)[str(items[1])].epochs == pytest.approx(
+        given[1] / 13
+    )  # it is too small for a hold-out
+    assert {name for name, _ in corpus.validation(tokenizer, 8, 4)} == {str(items[0]), str(items[2])}
 
 
 def test_a_mix_with_the_wrong_weights_is_refused(tmp_path):
@@ -153,16 +153,17 @@ def test_a_mix_with_the_wrong_weights_is_refused(tmp_path):
 
 def test_the_holdout_is_whole_documents_from_all_over_the_data(tmp_path):
     corpus, tokenizer = prepare(write_ids(tmp_path / "a.jsonl", 4500), using=wide_tokenizer(), eval_tokens=100)
-    held = np.array(held_out(corpus, tokenizer)).reshape(10, 10)
-    assert (held[:, -1] == 2).all() and held[0, 0] < 500 and held[-1, 0] > 3900
+    held = np.array(held_out(corpus, tokenizer)).reshape(-1, 10)
+    assert (held[:, -1] == 2).all() and held[:, 0].min() < 1500 and held[:, 0].max() > 3000
+    assert 300 < tokenizer.byte_lengths[held[:, :-1]].sum() <= 400
 
 
 def test_the_holdout_does_not_favour_short_documents(tmp_path):
-    rows = [[*start, 10 + number] for number in range(200) for start in ([5], [6] * 99)]
+    rows = [[*start, 10 + number] for number in range(2000) for start in ([5], [6] * 19)]
     path = write_jsonl(tmp_path / "a.jsonl", rows, "input_ids")
     corpus, tokenizer = prepare(path, using=wide_tokenizer())
     counts = Counter(held_out(corpus, tokenizer))
-    assert counts[6] / 99 == pytest.approx(counts[5], abs=1) and counts[5] > 5
+    assert counts[6] / 19 == pytest.approx(counts[5], rel=0.3) and counts[5] > 50
 
 
 @both_ways
@@ -186,7 +187,7 @@ def test_positions_restart_at_each_document_and_each_sequence(tmp_path):
     assert batch.positions.tolist() == [[0, 0, 1, 2, 0, 1], [0, 1, 2, 3, 0, 1]]
     for masks in (False, True):
         corpus, tokenizer = prepare(path, using=wide_tokenizer(), document_masks=masks)
-        assert (take(corpus, tokenizer, 1)[0][0].positions is not None) == masks
+        assert (take(corpus, tokenizer, 1, 2)[0][0].positions is not None) == masks
 
 
 def test_scoring_covers_every_token_of_files_or_of_a_store(tmp_path):

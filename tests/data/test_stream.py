@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -6,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from argonne import prepare as command
+from argonne.data.stream import _tokenize_start
 from argonne.errors import UserError
-from argonne.prepare import summarize
 from tests.data.samples import held_out, prepare, take, targets_of, wide_tokenizer, write_ids
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -26,7 +28,7 @@ def test_a_stream_stores_no_tokens(tmp_path, cache):
     assert corpus.streaming and targets(corpus, 3)
     assert not (cache / "stores").exists()
     with pytest.raises(UserError, match="Drop --streaming"):
-        summarize(corpus)
+        command.main(["--data", str(tmp_path / "a.jsonl"), "--streaming"])
 
 
 def test_files_and_sequences_are_shuffled(tmp_path):
@@ -45,7 +47,9 @@ def test_a_resume_does_not_read_what_came_before_its_window(tmp_path):
     whole = take(corpus, wide_tokenizer(), 310)
     content = path.read_bytes()
     start, half = len(content) // 4, len(content) // 2  # the first rows are read again, to choose the column
+    written = path.stat().st_mtime_ns
     path.write_bytes(content[:start] + b"!" * (half - start) + content[half:])
+    os.utime(path, ns=(written, written))
     assert targets(corpus, 10, cursor=whole[299][1]) == targets_of([batch for batch, _ in whole[300:]])
 
 
@@ -69,16 +73,18 @@ def test_a_passing_read_error_is_retried_and_a_lasting_one_is_reported(tmp_path,
             raise OSError(errno.EIO, "Input/output error")
         return real_open(path, *arguments)
 
-    monkeypatch.setattr("argonne.data.stream.RETRY_WAITS_S", (0, 0))
+    monkeypatch.setattr("argonne.data.stream.RETRY_WAITS_S", (0, 0, 0))
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", flaky_open)
         assert targets(corpus, 400) == undisturbed
     assert capsys.readouterr().err.count("Trying again") == 3
     opened[:] = [None, None]
+    expected = held_out(prepare(tmp_path / "d", using=wide_tokenizer())[0], wide_tokenizer())
+    _tokenize_start.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", flaky_open)
-        assert held_out(corpus, wide_tokenizer())[:3] == [5, 6, 7]
-    assert capsys.readouterr().err.count("Trying again") == 2
+        assert held_out(corpus, wide_tokenizer()) == expected
+    assert capsys.readouterr().err.count("Trying again") == 3
     shutil.rmtree(tmp_path / "d")
     with pytest.raises(UserError, match="could not be read"):
         targets(corpus, 1)
@@ -107,7 +113,8 @@ def until_the_broken_row(tmp_path):
     path.write_text("".join([*lines[:140], "{broken\n", *lines[140:]]))
     with pytest.MonkeyPatch.context() as patch:  # planning reads the start of each file
         patch.setattr("argonne.data.store.tokenize._HEAD_CHARS", 500)
-        patch.setattr("argonne.data.stream._PLANNING_CHARS", 500)
+        patch.setattr("argonne.data.stream.PLANNING_CHARS", 500)
+        patch.setattr("argonne.data.stream.SAMPLE_CHARS", 2000)
         known, taken = stream(tmp_path / "d"), []
     with pytest.raises(UserError, match=r"line 141.*Repair the row, or pass --skip-bad-rows"):
         taken.extend(known.batches(wide_tokenizer(), 8, 1, 0, None))
@@ -126,8 +133,8 @@ def test_either_remedy_for_a_broken_row_goes_on_with_every_other_row_once(tmp_pa
         known = resumed
     later = take(resumed, wide_tokenizer(), 700, cursor=taken[-1][1])
     epoch = [batch for batch, cursor in taken + later if cursor["sources"][0]["mark"]["epoch"] == 0]
-    ids = targets_of(epoch) + held_out(resumed, wide_tokenizer())
-    assert sorted(id_ for id_ in ids if id_ != 2) == list(range(5, 4505))
+    expected = np.concatenate(list(resumed.sources[0].train_ids(wide_tokenizer())))
+    assert sorted(targets_of(epoch)) == sorted(expected) and len(expected) > 4400
 
 
 @pytest.mark.parametrize(("name", "line"), [("0.jsonl", 0), ("1.jsonl", 100)])

@@ -132,10 +132,10 @@ def test_each_source_has_its_own_column_or_template_and_is_shown(tmp_path, strea
     first = write_rows(tmp_path / "a.jsonl", {"text": "one\ntwo\x1b\nthree\nfour"}, {"text": "b"})
     rows = [{"Title": "T", "content": "body {x}", "n": 1}, {"Title": None, "content": "c", "n": 2}]
     second = write_rows(tmp_path / "b.jsonl", *rows, dict.fromkeys(rows[0]))
-    columns, val = ["text", "{{{n}}} {title}\\n{content}"], [first, second]
+    columns = ["text", "{{{n}}} {title}\\n{content}"]
+    val = [write_rows(tmp_path / "c.jsonl", {"text": "v"}), write_rows(tmp_path / "d.jsonl", rows[0] | {"n": 3})]
     corpus, tokenizer = prepare(first, second, mix=[1, 1], text_column=columns, val_data=val, streaming=streaming)
-    texts = ["one\ntwo\x1b\nthree\nfour", "b", "{1} T\nbody {x}", "{2} \nc"]
-    assert held_out(corpus, tokenizer) == ids_of(texts, tokenizer)
+    assert held_out(corpus, tokenizer) == ids_of(["v", "{3} T\nbody {x}"], tokenizer)
     assert corpus.preview(tokenizer).splitlines() == [
         f"{first} starts:",
         *("   1 | one", "     | two\\x1b", "     | three", "     | …", "   2 | b<|end_of_text|>"),

@@ -92,7 +92,7 @@ def test_a_new_mix_applies_at_once_and_each_source_goes_on_from_its_place(parent
     same = begin(tmp_path / "same", branch_from=fifth)
     moved = shutil.copy(story, tmp_path / "moved.txt")
     mixed = begin(tmp_path / "mixed", branch_from=fifth, data=[better, moved], mix=[3, 1], batch_size=4)
-    assert mixed.data.sources[1].held == same.data.sources[0].held > mixed.data.sources[0].held
+    assert mixed.data.sources[1].held == same.data.sources[0].held > 0
     targets, (new, old) = next_batches(tmp_path / "mixed", 2)
     assert (new.tokens, old.tokens) == (6 * 16, (5 * 7 + 2) * 16)
     due, _ = next_batches(tmp_path / "same", 1)

@@ -198,7 +198,7 @@ def _new_holdout(
     """It follows from the conversations' text, and never has what the parent trained on."""
     if version < 3 and not parent:
         return None
-    inherited = parent and (parent.holdout or migrations.holdout_of(parent.sources))
+    inherited = (parent.holdout or migrations.holdout_of(parent.sources)) if parent else None
     holdout = inherited or Holdout()
     if version >= 3 and not val_stores:
         tables = [store.memmap(TEXTS) for store in stores]

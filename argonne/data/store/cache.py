@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from zipfile import BadZipFile
+
+import numpy as np
 
 from argonne.console import log, log_if_large
 from argonne.data.readers.base import File, format_of, open_raw
@@ -62,6 +65,26 @@ def cached_file(folder: Path, key: Any, write: Callable[[Path], None]) -> Path:
 
     path = folder / digest_of(key)[:24]
     return load_or_build(path, find, build)
+
+
+def cached_arrays(folder: Path, key: Any, compute: Callable[[], dict[str, Any]]) -> Path:
+    """The file in `folder` with the arrays for `key`. They are computed if it is missing or damaged."""
+
+    def build() -> None:
+        with atomic(path) as temporary, temporary.open("wb") as file:
+            np.savez(file, **compute())
+
+    path = folder / digest_of(key)[:24]
+    load_or_build(path, load_arrays, build)
+    return path
+
+
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            return dict(np.load(file))  # the zip's CRCs are checked
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Run the command again.") from error
 
 
 def digest_of(value: Any) -> str:

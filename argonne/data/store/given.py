@@ -111,7 +111,7 @@ def open_store(item: str, before: str | None, cache: Path) -> TokenStore:
 
     def write(folder: Path) -> TokenManifest:
         keep_tokenizer(first.tokenizer(), folder)
-        return merge(stores, [store.files["names"] for store in stores], cache, folder)
+        return merge(stores, [store.files["names"] for store in stores], first.tokenizer(), cache, folder)
 
     key = [(str(store.folder), store.manifest.sha256) for store in stores]
     return TokenStore.cached(cache, key, write) if others else first

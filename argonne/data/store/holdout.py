@@ -1,7 +1,7 @@
 """Which text a run does not train on. That follows from the text's hash, wherever the text lies."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,9 +11,10 @@ import xxhash
 from argonne.data.options import BYTES_PER_TOKEN
 
 PASSAGE_BYTES = 1 << 14
+PASSAGE_SIZES = (PASSAGE_BYTES, 1 << 12, 1 << 10, 1 << 8)  # the smaller ones are for a corpus with few passages
 LOWEST = 1 << 18  # the most passages of a source that may be held out
 
-_HASHES = 2.0**64
+_LAST_HASH = 2**64 - 1
 
 
 def hash_text(text: bytes) -> int:
@@ -40,8 +41,22 @@ class Holdout:
     def holds_out(self, hashes: np.ndarray) -> np.ndarray:
         return hashes < np.uint64(self.threshold)
 
+    def leaves_out(self, hashes: np.ndarray) -> np.ndarray:
+        return self.left_out_hashes.searchsorted(hashes) < self.left_out_hashes.searchsorted(hashes, "right")
+
     def trains_on(self, hashes: np.ndarray) -> np.ndarray:
-        return ~self.holds_out(hashes) & ~np.isin(hashes, self.left_out_hashes)
+        return ~self.holds_out(hashes) & ~self.leaves_out(hashes)
+
+
+def choose_holdout(
+    tables_of: Callable[[int], Sequence[np.ndarray]], eval_tokens: int, parent: Holdout | None = None, scale: float = 1
+) -> Holdout:
+    """A first run takes the longest passages of which 5% are at least one. `tables_of` gives those of a size."""
+    for size in [parent.passage_bytes] if parent else PASSAGE_SIZES:
+        tables = tables_of(size)
+        if len(np.unique(np.concatenate(tables)["hash"])) >= 20:
+            break
+    return replace(parent or Holdout(), threshold=threshold_for(tables, eval_tokens, parent, scale), passage_bytes=size)
 
 
 def threshold_for(tables: Sequence[np.ndarray], eval_tokens: int, parent: Holdout | None, scale: float = 1) -> int:
@@ -52,21 +67,22 @@ def threshold_for(tables: Sequence[np.ndarray], eval_tokens: int, parent: Holdou
     """
     known_below = min(_known_below(table["hash"]) for table in tables)
     entries = np.concatenate([table[["hash", "bytes"]] for table in tables])
-    entries = entries[entries["hash"] <= known_below]
+    entries = entries[entries["hash"] <= np.uint64(known_below)]
     hashes, firsts, counts = np.unique(entries["hash"], return_index=True, return_counts=True)
     sizes = entries["bytes"][firsts].astype(float)
-    total = sizes @ counts * _HASHES / known_below
+    total = sizes @ counts * (_LAST_HASH / max(1, known_below))
     share = np.clip(100_000 * BYTES_PER_TOKEN / max(1, total * scale), 0.01, 0.05)
     slack = 2 if parent else 1
     is_small_share = np.cumsum(sizes * counts) <= slack * share * total
     is_quick_to_score = np.cumsum(sizes) <= slack * eval_tokens * BYTES_PER_TOKEN
-    count = max(1, np.count_nonzero(is_small_share & is_quick_to_score))
-    threshold = int(hashes[min(count, len(hashes) - 1)])
+    count = max(1, int(np.count_nonzero(is_small_share & is_quick_to_score)))
+    threshold = int(hashes[count]) if count < len(hashes) else known_below
     if parent:
         return min(threshold, parent.threshold)
-    return min(threshold, *(int(table["hash"].max()) for table in tables))  # so that each source trains on something
+    highest = [int(table["hash"].max(initial=0)) for table in tables]
+    return min(threshold, *highest)  # so that each source trains on something
 
 
-def _known_below(hashes: np.ndarray) -> float:
+def _known_below(hashes: np.ndarray) -> int:
     """Up to which hash a table has all of its source's texts."""
-    return float(hashes.max()) if len(hashes) == LOWEST else _HASHES
+    return int(hashes.max()) if len(hashes) == LOWEST else _LAST_HASH

@@ -14,15 +14,22 @@ from argonne.data.store.base import StoreWriter
 from argonne.data.store.cache import digest_of
 from argonne.data.store.checksums import CheckedArray, TokenFile, in_pieces
 from argonne.data.store.duplicates import find_repeats
+from argonne.data.store.passage_index import merged_passages, write_index
 from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, VAL_SPANS, Counts, TokenManifest, TokenStore
 from argonne.data.store.write import arrays_of, finish_store
+from argonne.data.tokenizer import Tokenizer
 from argonne.files import write_json
 
 HASHED_TOKENS = 10_000_000_000  # a larger store is known by its shards' hashes, so a new file needn't wait for all ids
 
 
 def merge(
-    shards: Sequence[TokenStore], names: Sequence[Sequence], cache: Path, folder: Path, link: bool = False
+    shards: Sequence[TokenStore],
+    names: Sequence[Sequence],
+    tokenizer: Tokenizer,
+    cache: Path,
+    folder: Path,
+    link: bool = False,
 ) -> TokenManifest:
     """Write the store of these shards. `names` has those of each one's files.
 
@@ -58,6 +65,7 @@ def merge(
         skipped.update(own.skipped)
     counts.skipped = dict(skipped)
     write_json(folder / FILES, files)
+    write_index(folder, merged_passages(shards, tokenizer, cache))
 
     if counts.tokens <= HASHED_TOKENS:
         manifest = finish_store(folder, manifest)

@@ -10,8 +10,7 @@ import numpy as np
 from argonne.console import log_if_large
 from argonne.data.loader import first_tokens, map_ahead
 from argonne.data.store.cache import cached_file
-from argonne.data.store.dataset import MemmapDataset
-from argonne.data.stream import TextDataset
+from argonne.data.store.dataset import MemmapDataset, TextDataset
 from argonne.data.tokenizer import Tokenizer
 
 NGRAM = 13
@@ -41,7 +40,7 @@ def overlapping(
         _found(ids, blocks()).tofile(path)
 
     if tokens > _CACHED_TOKENS:
-        key = [hashlib.sha256(ids.data).hexdigest(), [(source.identity, source.held) for source in sources]]
+        key = [hashlib.sha256(ids.data).hexdigest(), [(source.identity, source.train_tokens) for source in sources]]
         found = np.fromfile(cached_file(cache / "overlaps", key, write), bool)
     else:
         found = _found(ids, blocks())

@@ -50,7 +50,7 @@ def tokenize_text(source: Input, tokenizer: Tokenizer, cache: Path, executor: Ex
             shards = _write_shards(source, parts, tokenizer, folder, executor or Executor())
             names = [part.files for part in parts]
         require_unchanged(stamps)
-        join = partial(merge, shards, names, cache, link=not is_store_folder(cache))
+        join = partial(merge, shards, names, tokenizer, cache, link=not is_store_folder(cache))
         TokenStore.cached(cache, whole.key, join)  # a single shard is the store already
 
     store = load_or_build(folder.with_suffix(_JOBS), lambda _: TokenStore.verified(folder), build)

@@ -34,6 +34,7 @@ class Encoded:
     ids: np.ndarray  # the chunks concatenated, with their documents' begin and end tokens
     bounds: list[int]  # where each chunk starts in `ids`, and where the last one ends
     text_bytes: int
+    ends: np.ndarray  # of the documents
 
 
 def id_type(tokenizer: Tokenizer) -> str:
@@ -88,7 +89,8 @@ def encode(chunks: Sequence[Chunk], tokenizer: Tokenizer) -> Encoded:
         if not is_closed:
             ids.append(tokenizer.end_id)
         bounds.append(len(ids))
-    return Encoded(np.asarray(ids, id_type(tokenizer)), bounds, text_bytes)
+    ends = np.array(bounds[1:], int)[[chunk.last for chunk in chunks]]
+    return Encoded(np.asarray(ids, id_type(tokenizer)), bounds, text_bytes, ends)
 
 
 def encode_all(chunks: Iterable[Chunk], tokenizer: Tokenizer, chars: int | None = None) -> Iterator[np.ndarray]:

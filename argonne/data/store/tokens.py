@@ -171,23 +171,6 @@ class TokenStore(IndexedStore[TokenManifest]):
         exported = read_tokenizer(self.folder) or exact
         return replace(exact, tokenizer_config=exported.tokenizer_config)
 
-    def val_spans(self, tokens: int) -> np.ndarray:
-        """[n, 2] starts and ends of evenly spaced validation candidates, which hold `tokens` in all."""
-        counts = self.manifest.counts
-        if not tokens or not counts.reserve.is_enough:
-            return np.array([[counts.tokens - tokens, counts.tokens]])
-        candidates = self.memmap(VAL_SPANS).reshape(-1, 2)
-        count = -(-tokens * len(candidates) // counts.spare_tokens)
-        while True:
-            spans = candidates[np.arange(count) * len(candidates) // count]
-            totals = np.diff(spans).cumsum()
-            if totals[-1] >= tokens:
-                break
-            count = min(len(candidates), count + count // 16 + 1)
-        last = totals.searchsorted(tokens)
-        spans[last, 1] -= totals[last] - tokens
-        return spans[: last + 1]
-
 
 def find_documents(pieces: Iterable[np.ndarray], end_id: int) -> Iterator[list[tuple[int, int]]]:
     """For each piece of ids, the (hash, end) of the documents that end in it. Release 0.1.0 stored no index of them."""

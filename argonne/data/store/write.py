@@ -14,14 +14,16 @@ import numpy as np
 import xxhash
 
 from argonne.console import format_count, log, throttled
-from argonne.data.loader import map_ahead
+from argonne.data.loader import first_tokens, map_ahead
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.documents import Chunk, FileOffset
 from argonne.data.readers.token_files import layout_of
 from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned
 from argonne.data.store.cache import digest_of, require_unchanged
-from argonne.data.store.checksums import ShardedArray, TokenFile, in_pieces, sha256_of, write_checksums
+from argonne.data.store.checksums import CheckedArray, ShardedArray, TokenFile, in_pieces, sha256_of, write_checksums
 from argonne.data.store.parts import Part
+from argonne.data.store.passage_index import write_index
+from argonne.data.store.passages import Piece, stored_pieces, tables_of
 from argonne.data.store.tokenize import Encoded, encode, id_type, in_batches
 from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, IDS, VAL_SPANS, Counts, TokenManifest
 from argonne.data.tokenizer import Tokenizer
@@ -61,13 +63,20 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
     progress = _load_progress(folder, manifest) or _first_progress(part)
     writer = StoreWriter(folder, arrays_of(manifest, progress.counts))
     skips = SkipCounter(part.reading.skip_bad_rows, by_reason=Counter(progress.counts.skipped), notes=notes)
-    saved = time.monotonic()
 
     def save() -> None:
         require_unchanged(part.stamps)
         writer.save_progress(progress)
 
-    try:
+    def write() -> Iterator[Piece]:
+        """Yield all of the shard's ids as they are stored, beginning with an earlier attempt's."""
+        nonlocal progress
+        if tokens := progress.counts.tokens:
+            earlier = ShardedArray(folder, replace(manifest, counts=progress.counts).token_files(), manifest.id_type)
+            yield from stored_pieces(
+                first_tokens(in_pieces(earlier), tokens), CheckedArray(folder / DOCUMENTS, DOCUMENT)
+            )
+        saved = time.monotonic()
         for batch, encoded in _encode_ahead(part, tokenizer, progress, skips):
             starts = _file_starts(progress, batch, encoded)
             progress = replace(_advance(writer, progress, batch, encoded), file_starts=starts)
@@ -76,6 +85,10 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
             if time.monotonic() - saved >= SAVE_EVERY_S:
                 save()
                 saved = time.monotonic()
+            yield encoded.ids, encoded.ends
+
+    try:
+        write_index(folder, tables_of(write(), tokenizer))
     except KeyboardInterrupt:
         save()
         raise

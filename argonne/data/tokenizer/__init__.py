@@ -17,6 +17,9 @@ from argonne.errors import UserError
 # These fields keep the rest of the Hugging Face files of the same names, as JSON text so that they are hashable.
 HF_SETTINGS = ("tokenizer_config", "generation_config")
 
+# A byte-level vocabulary writes the bytes that Latin-1 doesn't print as the characters from 256 on.
+_SHIFTED_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+
 # Between them, these have every byte that UTF-8 uses for printable text.
 _EVERY_SCRIPT = "".join(filter(str.isprintable, map(chr, [*range(0x800), *range(0x800, 0x20000, 0x400)])))
 
@@ -73,19 +76,25 @@ class Tokenizer:
         return self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        """How many UTF-8 bytes of text each id stands for. Special tokens stand for none."""
+    def token_bytes(self) -> np.ndarray:
+        """The UTF-8 bytes of text that each id stands for. Special tokens stand for none."""
         definition = json.loads(self.definition)
         byte_level = "ByteLevel" in json.dumps([definition.get("pre_tokenizer"), definition.get("decoder")])
-        lengths = np.zeros(self.vocab_size, dtype=np.int64)
+        texts = np.full(self.vocab_size, b"", dtype=object)
         for token, id_ in self.backend.get_vocab().items():
             if byte_level:  # each character stands for one byte
-                lengths[id_] = len(token)
-            else:  # SentencePiece writes a raw byte as <0x..> and a space as ▁
-                lengths[id_] = 1 if re.fullmatch(r"<0x..>", token) else len(token.replace("▁", " ").encode())
+                texts[id_] = token.translate(_SHIFTED_BYTES).encode("latin-1", "replace")
+            elif re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):  # SentencePiece's raw byte
+                texts[id_] = bytes.fromhex(token[3:5])
+            else:
+                texts[id_] = token.replace("▁", " ").encode()
         for id_, added in self.backend.get_added_tokens_decoder().items():
-            lengths[id_] = 0 if added.special else len(added.content.encode())
-        return lengths
+            texts[id_] = b"" if added.special else added.content.encode()
+        return texts
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        return np.fromiter(map(len, self.token_bytes), np.int64)
 
     def count_bytes(self, previous: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The bytes of text that each of `ids` adds after its `previous` one. Both are [..., time]."""

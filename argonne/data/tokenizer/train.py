@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from itertools import compress, pairwise
 from pathlib import Path
-from typing import Literal
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from argonne.console import format_bytes, log
+from argonne.data.loader import batched
 from argonne.data.options import DATA_VERSION, DataOptions, ReadOptions
 from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
 from argonne.data.readers.documents import CHUNK_CHARS, OVERLAP_CHARS, Chunk, FileOffset, no_documents, read_chunks
@@ -25,10 +27,12 @@ from argonne.data.store.cache import (
     require_unchanged,
     stamps_of,
 )
+from argonne.data.store.holdout import Holdout, choose_holdout, hash_text
 from argonne.data.store.inputs import Input
+from argonne.data.store.passages import PASSAGE, describe_passage, find_cuts
 from argonne.data.store.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
-from argonne.data.store.tokens import MAX_VAL_SHARE, ValSelector
 from argonne.data.tokenizer import Tokenizer
+from argonne.data.tokenizer.migrations import Places, between, released_places, sample_around
 from argonne.files import cache_folder
 
 SAMPLE_CHARS = 48_000_000
@@ -43,31 +47,40 @@ WORD_PATTERN = (
 
 _WORD_CHARS = 256
 
-HeldOut = Literal["nothing", "passages", "start"]  # part of the cache key; "passages" are ValSelector's chunks
+READ_WHOLE_BYTES = 128_000_000  # larger data is sampled at a few points
 
-READ_WHOLE_BYTES = 128_000_000  # larger data is sampled at a few points, which may include validation text
-
+_HEAD_CHARS = 1 << 22
+_SURELY_TRAINED = 1 << 61  # an eighth of the hashes lie below it, and a large corpus holds out at most about 5%
 _SAMPLE_POINTS = 256
 _MAX_REMOTE_FILES = 16
 
 
-def cached_tokenizer(sources: Sequence[Input], options: DataOptions) -> Tokenizer:
+def cached_tokenizer(sources: Sequence[Input], val_sources: Sequence[Input], options: DataOptions) -> Tokenizer:
     """Return the cached tokenizer for these sources and options, training it first if there is none."""
-    cache, weights = cache_folder(options.cache_dir), options.mix or (1.0,)
-    held_out: HeldOut = "nothing" if options.val_data else "start" if options.streaming else "passages"
+    cache = cache_folder(options.cache_dir)
+    weights = options.mix or (1.0,)
     fingerprint = fingerprint_quickly if options.streaming else fingerprint_files
     stamps = stamps_of(file for source in sources for file in source.files)
     contents = [fingerprint(source.files, cache) for source in sources]
+    is_released = sources[0].reading.version < 3
+    places = released_places(options)
+    held_out = (
+        places
+        if is_released
+        else [(fingerprint(one.files, cache), one.reading.key) for one in val_sources if one.files]
+    )
     key = digest_of(
         [FORMAT, contents, [source.reading.key for source in sources], weights, held_out, options.vocab_size]
     )
     path = cache / "tokenizers" / f"{key[:24]}.json"
 
     def train() -> None:
-        texts, total = [], 0
+        holdout = places if is_released else _widest_holdout(sources, val_sources)
+        texts = []
+        total = 0
         for source, weight in zip(sources, weights, strict=True):
             sample, chars = sample_text(
-                source.files, source.reading, held_out, int(SAMPLE_CHARS * weight / sum(weights))
+                source.files, source.reading, holdout, int(SAMPLE_CHARS * weight / sum(weights))
             )
             if not chars:
                 raise no_documents(source.name, source.reading)
@@ -117,54 +130,87 @@ def _split_huge_words(texts: Iterable[str]) -> Iterator[str]:
             yield text
 
 
-def sample_text(files: Sequence[File], reading: ReadOptions, held_out: HeldOut, chars: int) -> tuple[list[str], int]:
+def _widest_holdout(sources: Sequence[Input], val_sources: Sequence[Input]) -> Holdout:
+    """A hold-out that includes the run's own, which is chosen once there are tokens."""
+
+    def head(source: Input, chars: int) -> tuple[list[Chunk], Chunk | None]:
+        return next(in_batches(read_chunks(source.files, source.reading, None), chars), ([], None))
+
+    def table(chunks: list[Chunk], size: int) -> np.ndarray:
+        return np.array(list(map(describe_passage, _passages(chunks, size))), PASSAGE)
+
+    if val_sources:
+        holdout = Holdout()
+        for source in val_sources:
+            holdout = holdout.leaving_out(table(head(source, SAMPLE_CHARS)[0], holdout.passage_bytes)["hash"])
+        return holdout
+    heads = [head(source, _HEAD_CHARS) for source in sources]
+    holdout = choose_holdout(lambda size: [table(chunks, size) for chunks, _ in heads], eval_tokens=_HEAD_CHARS)
+    if any(following for _, following in heads):
+        return replace(holdout, threshold=max(holdout.threshold, _SURELY_TRAINED))
+    return holdout
+
+
+def _passages(chunks: Iterable[Chunk], size: int) -> Iterator[bytes]:
+    """The passages that end in these chunks."""
+    rest = b""
+    for chunk in chunks:
+        text = rest + _text(chunk).encode()
+        bounds = [0, *find_cuts(text, 0, len(text), size)]
+        if chunk.last:
+            bounds.append(len(text))
+        yield from (text[start:end] for start, end in pairwise(bounds))
+        rest = text[bounds[-1] :]
+
+
+def _trained_texts(chunks: Iterable[Chunk], holdout: Holdout | Places) -> Iterator[str]:
+    if not isinstance(holdout, Holdout):
+        yield from map(_text, chunks)
+        return
+    for texts in batched(_passages(chunks, holdout.passage_bytes), 256):
+        is_trained = holdout.trains_on(np.fromiter(map(hash_text, texts), np.uint64))
+        yield from (text.decode(errors="ignore") for text in compress(texts, is_trained))
+
+
+def sample_text(
+    files: Sequence[File], reading: ReadOptions, holdout: Holdout | Places, chars: int
+) -> tuple[list[str], int]:
     """Return a sample of at most about `chars` characters, and the number of characters in all the files."""
     is_local = isinstance(files[0], Path)
     chosen = evenly_spaced(files, MAX_SAMPLED_FILES if is_local else _MAX_REMOTE_FILES)
     sizes = [stored_size(file) for file in chosen]
-    if reading.is_shard or sum(sizes) * len(files) / len(chosen) <= READ_WHOLE_BYTES:
-        return _sample_all(read_chunks(files, reading, None), held_out, chars)
     texts: list[str] = []
-    for file, size in zip(chosen, sizes, strict=True):
-        share = size / sum(sizes)
-        points = round(_SAMPLE_POINTS * share) if is_local else 1
-        texts += _sample_file(file, reading, int(chars * share), points)
+    if reading.is_shard or sum(sizes) * len(files) / len(chosen) <= READ_WHOLE_BYTES:
+        chunks = read_chunks(files, reading, None)
+        if not isinstance(holdout, Holdout):
+            return sample_around(holdout, map(_text, chunks), partial(_thinned, chars=chars))
+        texts = _thinned(_trained_texts(chunks, holdout), chars)
+    else:
+        for file, size in zip(chosen, sizes, strict=True):
+            share = size / sum(sizes)
+            points = round(_SAMPLE_POINTS * share) if is_local else 1
+            texts += _sample_file(file, reading, holdout, int(chars * share), points)
     total, _ = estimate_size(files, reading, None)
     return texts, total
 
 
-def _sample_all(chunks: Iterable[Chunk], held_out: HeldOut, chars: int) -> tuple[list[str], int]:
-    """Read everything but the validation text, dropping every other chunk whenever the sample grows too large."""
-    selector = ValSelector()
-    texts = []
-    size = count = 0
+def _thinned(texts: Iterable[str], chars: int) -> list[str]:
+    """Read all the texts, dropping every other one whenever the sample grows too large."""
+    sample = []
+    size = 0
     stride = 1
-    for chunk in chunks:
-        if selector.select(chunk.size) and held_out == "passages":
-            continue
+    for count, text in enumerate(texts):
         if count % stride == 0:
-            texts.append(_text(chunk))
-            size += chunk.size
-        count += 1
-        if size > chars and len(texts) > 1:
-            texts = texts[::2]
+            sample.append(text)
+            size += len(text)
+        if size > chars and len(sample) > 1:
+            sample = sample[::2]
             stride *= 2
-            size = sum(map(len, texts))
-    margin = 2 * size // MAX_VAL_SHARE  # generous, since the validation split is measured in tokens, not yet known
-    if held_out == "start":
-        texts = _between(texts, margin, size)
-    elif held_out == "passages" and not selector.is_enough:
-        texts = _between(texts, 0, size - margin)
-    return texts, selector.seen
+            size = sum(map(len, sample))
+    return sample
 
 
-def _between(texts: list[str], start: int, stop: int) -> list[str]:
-    """Keep the characters from `start` to `stop`, counted across the texts."""
-    starts = accumulate(map(len, texts), initial=0)
-    return [text[max(0, start - at) : max(0, stop - at)] for text, at in zip(texts, starts, strict=False)]
-
-
-def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> Iterator[str]:
+def _sample_file(file: File, reading: ReadOptions, holdout: Holdout | Places, chars: int, points: int) -> Iterator[str]:
     """Read about `chars` characters in all, from evenly spaced points of one file."""
     offsets = [0]
     if points > 1:
@@ -175,7 +221,7 @@ def _sample_file(file: File, reading: ReadOptions, chars: int, points: int) -> I
         lenient = replace(reading, skip_bad_rows=reading.skip_bad_rows or offset > 0)  # it may start mid-line
         chunks = read_chunks([file], lenient, None, FileOffset(offset=offset))
         for batch, _ in in_batches(chunks, quota):
-            yield from _between([_text(chunk) for chunk in batch], 0, quota)
+            yield from between(list(_trained_texts(batch, holdout)), 0, quota)
             break
 
 

@@ -10,8 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from argonne.data.corpus import prepare_corpus
+from argonne.data.options import DataOptions
 from argonne.data.store import base
 from argonne.data.store import tokens as store
+from argonne.data.store.holdout import LOWEST
+from argonne.data.store.passages import PASSAGE
 from argonne.errors import UserError
 from argonne.prepare import format_summary, summarize
 from tests.data.samples import (
@@ -105,6 +109,9 @@ def test_a_store_of_100_billion_tokens_opens_and_resumes_at_once(tmp_path):
     opened, tokens = store.TokenStore(small.sources[0].folder), 10**11
     index = replace(opened.manifest, counts=replace(opened.manifest.counts, tokens=tokens))
     base.write_versioned(opened.folder / "store.json", index)
+    numbers = np.arange(LOWEST)  # of documents of 1,000 tokens
+    lowest = np.rec.fromarrays([numbers * (2**64 // 10**8), numbers * 10**5, [1000] * LOWEST, [4000] * LOWEST], PASSAGE)
+    lowest.tofile(opened.folder / "lowest.bin")
     try:
         (opened.folder / "tokens.bin.crc").unlink()
         with (opened.folder / "tokens.bin").open("r+b") as file:
@@ -120,7 +127,7 @@ def test_a_store_of_100_billion_tokens_opens_and_resumes_at_once(tmp_path):
 
 def test_a_version_1_store_and_cursor_give_the_same_batches_as_ever():
     expected = json.loads((FIXTURE / "expected.json").read_text())
-    corpus, tokenizer = prepare(FIXTURE)
+    corpus, tokenizer = prepare_corpus(DataOptions((str(FIXTURE),)), version=1)
     assert corpus.fingerprint == expected["fingerprint"]
     assert held_out(corpus, tokenizer) == expected["held_out"]
     batches = take(corpus, tokenizer, 3, batch_size=2, seed=7, cursor=expected["cursor"])

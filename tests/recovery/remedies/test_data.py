@@ -145,14 +145,16 @@ DATA = [
     *case(train, D | TOKENIZER, "or pass --text-column input_ids", {"text_column": "input_ids"},
           given=rows("d.jsonl", IDS)),
     *case(train, {"data": ["text.txt", "d.jsonl"], "mix": [1, 1], "text_column": ["text", "a"], "val_data": "text.txt"},
-          "Give --val-data as many", {"val_data": ["text.txt", "d.jsonl"]}, given=texts("a")),
+          "Give --val-data as many", {"val_data": ["v.txt", "v.jsonl"]},
+          given=[texts("a"), write("v.txt", "A fox."), rows("v.jsonl", [{"a": "A kettle."}])]),
+    *case(train, D | {"val_data": "d.jsonl"}, "Give --data other text", {"data": "text.txt"}, given=texts("text")),
     *case(train, {"data": "d.txt"}, "pass --encoding cp1251", {"encoding": "cp1251"},
           given=write("d.txt", RUSSIAN.encode("cp1251"))),
-    *case(train, {"data": "d.txt"}, "give a table its usual suffix",
-          [move("d.txt", "d.parquet"), {"data": "d.parquet"}], given=[parquet, move("d.parquet", "d.txt")]),
+    *case(train, {"data": "d.txt"}, "Pass --format parquet", {"format": "parquet"},
+          given=[parquet, move("d.parquet", "d.txt")]),
     *case(train, {"data": "d.parquet.gz"}, "Decompress it first", {"data": "d.parquet"},
           given=[parquet, gzipped("d.parquet")]),
-    *case(train, {"data": "mixed"}, "as in 'mixed/*.jsonl'", {"data": "mixed/*.jsonl"},
+    *case(train, {"data": "mixed"}, "or with a glob", {"data": "mixed/*.jsonl"},
           given=[texts("text", name="mixed/d.jsonl"), write("mixed/notes.dat", CSV * 9)]),
     *case(train, {"data": "saved/state.json"}, "Give its folder", SAVED, given=saved),
     *case(train, SAVED, "Save the dataset again", saved, given=[saved, edit("saved/state.json", _data_files=None)]),
@@ -170,7 +172,7 @@ DATA = [
           given=texts("text", name="set/train.jsonl")),
     *case(train, D, "or save it as a text file", [move("d.jsonl", "d.txt"), {"data": "d.txt"}], texts("text"),
           given=[rows("d.jsonl", [{"text": " ".join(LINES)}]), short_rows]),
-    *case(train, {"cache_dir": "cache"}, "Free some space, choose another --cache-dir, or use --streaming",
+    *case(train, {"cache_dir": "cache"}, "Free some space, choose another --cache-dir or --store, or use --streaming",
           OTHERS.close, {"cache_dir": "other"}, {"streaming": True}, given=full_disk("cache")),
 ]
 TOKENIZERS = [
@@ -205,8 +207,8 @@ def test_a_remedy_works(work, run, flags, given, said, remedy):
 
 @pytest.mark.parametrize("remedy", ["repair", "skip"])
 def test_a_stream_goes_on_from_the_step_where_it_met_a_broken_row(work, monkeypatch, remedy):
-    sizes = "stream.WINDOW_CHARS", "stream._PLANNING_CHARS", "store.tokenize._HEAD_CHARS", "store.tokenize.BATCH_CHARS"
-    for name in sizes:
+    sizes = "stream.WINDOW_CHARS", "stream.PLANNING_CHARS", "stream.SAMPLE_CHARS"
+    for name in (*sizes, "store.tokenize._HEAD_CHARS", "store.tokenize.BATCH_CHARS"):
         monkeypatch.setattr(f"argonne.data.{name}", 500)
     records = [{"text": f"{number}: {line}"} for number in range(5) for line in LINES]
     rows("d.jsonl", records)()

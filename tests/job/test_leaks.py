@@ -1,0 +1,154 @@
+"""Whole runs, whose scores must not be of text that they or their ancestors learned."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+
+from argonne import finetune
+from argonne.checkpoint.load import newest_checkpoint
+from argonne.errors import UserError
+from argonne.launch.run import run_from_keywords
+from argonne.reporting.runs import read_runs
+from tests.data.chat.styles import write_rows
+from tests.data.samples import held_out, write_jsonl
+from tests.interop.tiny_bases import save_base
+from tests.job.test_branch import begin
+from tests.runs import column, rows, train
+from tests.test_finetune import QUIET, tune
+from tests.test_released_runs import RELEASED, SECOND
+
+QUICK = {"n_layer": 1, "sample_every": 0, "eval_every": 0}
+
+
+def noise(count, seed):
+    """Documents that can be learned only by heart."""
+    rng = random.Random(seed)
+    return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=24)) for _ in range(count)]
+
+
+def write_quiz(path, texts):
+    examples = ({"query": text, "choices": ["yes", "no"], "gold": 0} for text in texts)
+    path.write_text("".join(json.dumps(example) + "\n" for example in examples))
+    return str(path)
+
+
+def training_text(job):
+    ids = [ids for source in job.data.sources for ids in source.train_ids(job.tokenizer)]
+    return job.tokenizer.decode(np.concatenate(ids))
+
+
+def last(out, key):
+    return list(column(out, key).values())[-1]
+
+
+@pytest.mark.slow
+def test_no_branch_of_a_run_that_learned_its_data_by_heart_validates_on_it(tmp_path):
+    data = write_jsonl(tmp_path / "data" / "b.jsonl", noise(60, 0)).parent
+    shape = QUICK | {"n_embd": 64, "batch_size": 16, "steps": 250, "log_every": 250}
+    parent = train(data, tmp_path / "parent", **shape).out
+    honest = last(parent, "val_loss")
+    assert honest > 4 * last(parent, "loss")
+
+    def val_loss(name, **flags):
+        out = run_from_keywords(branch_from=parent, out=tmp_path / name, steps=251, lr=1e-9, threads=1, **flags).out
+        return last(out, "val_loss")
+
+    subset = write_jsonl(tmp_path / "best.jsonl", noise(30, 0)[::-1])
+    assert val_loss("streamed", streaming=True) == pytest.approx(honest, rel=1e-4)
+    losses = [
+        val_loss("new", data=[write_jsonl(tmp_path / "new.jsonl", noise(20, 1)), data]),
+        val_loss("mixed", data=[data, subset], mix=[1, 3]),
+    ]
+    write_jsonl(data / "a.jsonl", noise(7, 2))
+    losses.append(val_loss("one more file"))
+    weights = run_from_keywords(
+        init_from=parent / "final", data=[data], out=tmp_path / "weights", steps=1, lr=1e-9, device="cpu", threads=1
+    )
+    assert [*losses, last(weights.out, "val_loss")] == pytest.approx(4 * [honest], rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_task_s_examples_are_left_out_and_the_overlap_that_remains_is_beside_its_score(tmp_path, capfd):
+    questions = noise(20, 1)
+    quiz = write_quiz(tmp_path / "quiz.jsonl", questions)
+    quoting = [f"{text} yes, they said" for text in questions[:5]]
+    data = write_jsonl(tmp_path / "a.jsonl", [*noise(40, 0), *(f"{text} yes" for text in questions), *quoting])
+    (val := tmp_path / "v.jsonl").write_text(json.dumps(dict.fromkeys(["text", "query"], "a validation text")))
+    shape = QUICK | {"steps": 1, "block_size": 32, "val_data": val}
+    out = train(data, tmp_path / "run", eval_tasks=[quiz], **shape).out
+    said = capfd.readouterr().err
+    assert "left out: 20 documents" in said and "20 examples, 25.0% of which overlap the training text" in said
+    assert last(out, "tasks")["quiz"]["overlap"] == 0.25
+    assert read_runs([out])[0].curves["tasks/quiz/overlap"] == {1: 0.25}
+    text = training_text(begin(out, steps=2))
+    assert [text.count(question) for question in questions] == 5 * [1] + 15 * [0]
+
+    # A branch gets a new run's checks.
+    copies = write_jsonl(tmp_path / "copies.jsonl", [f"{text} yes" for text in questions])
+    with pytest.raises(UserError, match=r"all of .*copies\.jsonl is text that is scored"):
+        begin(tmp_path / "copied", branch_from=out, data=[data, copies], mix=[1, 1], steps=2)
+    capfd.readouterr()
+    job = begin(tmp_path / "branch", branch_from=out, data=[quiz], text_column=["query"], epochs=457)
+    said = capfd.readouterr().err
+    assert job.data.task_overlap == {"quiz": 1.0} and "quiz: 20 of 20 examples overlap" in said and "457 times" in said
+
+
+@pytest.mark.slow
+def test_a_run_saves_and_stops_when_5_kb_are_put_before_its_streamed_file(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", noise(40, 0))
+    before = write_jsonl(tmp_path / "b.jsonl", noise(135, 1)).read_text()
+    (plugin := tmp_path / "edit.py").write_text(
+        f"from pathlib import Path\n\ndef on_step(trainer, metrics):\n    path = Path({str(data)!r})\n"
+        f"    if path.stat().st_size < 5000:\n        path.write_text({before!r} + path.read_text())\n"
+    )
+    with pytest.raises(UserError, match=r"a\.jsonl has changed while it was being streamed"):
+        train(data, tmp_path / "run", streaming=True, plugin=plugin, **QUICK | {"steps": 200})
+    saved = newest_checkpoint(tmp_path / "run").header.state["progress"]["step"]
+    assert 0 < saved == max(row["step"] for row in rows(tmp_path / "run")) < 200
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        (RELEASED, "muon"),
+        pytest.param(RELEASED, "streaming", marks=pytest.mark.slow),
+        pytest.param(SECOND, "mix", marks=pytest.mark.slow),
+        pytest.param(SECOND, "stream", marks=pytest.mark.slow),
+    ],
+)
+def test_a_released_run_s_branch_validates_on_the_same_text_and_trains_on_no_copy(tmp_path, monkeypatch, release, name):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "home"))
+    same = begin(tmp_path / "same", branch_from=f"{name}/run")
+    texts = [json.loads(line)["text"] for line in (release / "rows.jsonl").read_text().splitlines()]
+    write_jsonl(tmp_path / "new" / "train.jsonl", texts[::-1])
+    write_jsonl(tmp_path / "new" / "test.jsonl", noise(1, 0))
+    other = begin(tmp_path / "other", branch_from=f"{name}/run", data=[tmp_path / "new"], streaming=False)
+    scored = held_out(same.data, same.tokenizer)
+    assert scored and held_out(other.data, other.tokenizer) == scored
+    end = same.tokenizer.decode([same.tokenizer.end_id])
+    trained = set(training_text(other).split(end)) - {""}
+    held = set(same.tokenizer.decode(scored).split(end)) & set(texts)
+    assert held and held.isdisjoint(trained) and trained <= set(texts)
+    assert len(set(texts) - held - trained) <= 2  # those that were scored in part
+    assert begin(tmp_path / "other").data == other.data
+
+
+@pytest.mark.slow
+def test_a_fine_tune_s_branch_and_a_fine_tune_of_its_model_inherit_its_threshold(tmp_path):
+    def threshold(out):
+        return newest_checkpoint(out).header.state["data"]["sources"][0]["holdout"]["threshold"]
+
+    flags = f"{QUIET} --batch-size 2 --steps"
+    base = save_base(tmp_path / "base", "llama", True)
+    pairs = [{"question": text[:4], "answer": text[4:8]} for text in noise(100, 0)]
+    copy = write_rows(tmp_path / "copy.jsonl", pairs[::-1])
+    parent = tune(base, tmp_path / "parent", f"{flags} 1 --eval-tokens 1", write_rows(tmp_path / "a.jsonl", pairs))
+    wider = "2 --eval-tokens 100000"
+    branch = tmp_path / "branch"
+    assert finetune.main(f"--branch-from {parent} --data {copy} --out {branch} {flags} {wider}".split()) == 0
+    child = tune(parent / "final", tmp_path / "child", f"{flags} {wider}", copy)
+    stranger = tune(base, tmp_path / "stranger", f"{flags} {wider}", copy)
+    assert threshold(branch) == threshold(child) == threshold(parent) < threshold(stranger)
