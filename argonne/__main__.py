@@ -14,6 +14,7 @@ COMMANDS = {
     "finetune": "fine-tune a model on conversations",
     "generate": "continue a prompt, or chat",
     "evaluate": "score a model on text",
+    "inspect": "show a step's text, its files and its worst sequences",
     "export": "write a Hugging Face folder",
     "report": "draw runs on one HTML page",
 }

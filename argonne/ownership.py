@@ -32,6 +32,7 @@ _KEYS = {
     "metrics.jsonl": {"step", "elapsed_s"},
     "parent.jsonl": {"step", "elapsed_s"},
     "events.jsonl": {"step", "event", "detail"},
+    "cursors.jsonl": {"step", "cursor"},
     "samples.jsonl": {"step", "prompt", "text"},
 }
 _RUN_NAMES = "|".join([CHECKPOINT, KEPT_BASE, "final", "adapter", *map(re.escape, _KEYS)])

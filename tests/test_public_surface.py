@@ -54,6 +54,7 @@ FLAGS = {
     "evaluate": "data json block-size batch-size eval-tokens text-column revision n-head device precision "
     "document-masks skip-documents max-documents skip-bad-rows cache-dir tasks plugin",
     "export": "out format dtype push-to-hub public revision n-head plugin",
+    "inspect": "step worst plugin device precision json",
     "report": "out json",
     "check": "device",
 }

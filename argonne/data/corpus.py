@@ -135,6 +135,9 @@ class Corpus(BatchSource):
     def collate(self, sequences: list[np.ndarray], block_size: int, end_id: int) -> Batch:
         return collate_text(sequences, block_size, end_id, self.document_masks)
 
+    def decode(self, sequence: np.ndarray, tokenizer: Tokenizer) -> str:
+        return tokenizer.decode(sequence[1:])
+
     def val_sequences(self, source: TextDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[np.ndarray]:
         return pack_text(source.val_ids(tokenizer, self.val_lengths.get(source.name)), block_size, tokenizer.end_id)
 

@@ -34,6 +34,7 @@ class Row(NamedTuple):
     read: Callable[[], Any]
     tokens: int
     labelled: int
+    files: Callable[[], list[str]]  # the one that each of its tokens came from, or else the source's name
 
 
 Rows = Iterator[tuple[Row, Cursor]]  # endless, each with the cursor after it
@@ -99,6 +100,10 @@ class BatchSource(ABC):
     @abstractmethod
     def collate(self, sequences: list[Any], block_size: int, end_id: int) -> Batch:
         """Pad sequences with `end_id` and stack them."""
+
+    @abstractmethod
+    def decode(self, sequence: Any, tokenizer: Tokenizer) -> str:
+        """A sequence's text, as `inspect` shows it."""
 
     @abstractmethod
     def val_sequences(self, source: Any, tokenizer: Tokenizer, block_size: int) -> Iterable[Any]:

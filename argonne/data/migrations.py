@@ -92,15 +92,14 @@ class ReleasedStream(StreamingDataset):
         return held
 
     def select(
-        self, held: _HeldChunks, chunks: list[Chunk], rest: Unfinished, tokenizer: Tokenizer
+        self, held: _HeldChunks, chunks: list[Chunk], text: stream.Tokenized, rest: Unfinished, tokenizer: Tokenizer
     ) -> tuple[np.ndarray, Unfinished]:
         """Chunks in `held` are skipped wherever they occur. Without any, only the stream's own hold-out is skipped."""
-        text = stream.tokenize_chunks(chunks, tokenizer)
         keep = np.ones(len(text.ids), bool)
         for chunk, (start, end) in zip(chunks, pairwise(text.bounds), strict=True):
             count = held[_key(chunk)] if held else self._is_split(chunk) * self.split_tokens
             keep[start:end][:count] = False
-        return text.ids[keep], rest
+        return np.flatnonzero(keep), rest
 
     def _is_split(self, chunk: Chunk) -> bool:
         """Line numbers don't count, since release 0.1.0 got them wrong in `{"data": [...]}`."""

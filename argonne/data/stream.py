@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -79,7 +79,7 @@ class Unfinished:
     lead: str = ""  # in hex; see `find_passages`
 
 
-Selector = Callable[[list[Chunk], Unfinished, Tokenizer], tuple[np.ndarray, Unfinished]]
+Selector = Callable[[list[Chunk], "Tokenized", Unfinished, Tokenizer], tuple[np.ndarray, Unfinished]]
 
 
 @dataclass(frozen=True)
@@ -114,21 +114,27 @@ class StreamingDataset(TextDataset):
         """The first chunk that may be trained on."""
         return FileOffset._make(self.first)
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.stamps == tuple(map(_stamp, self._open_files()))
+
     def sequences(
         self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor, select: Selector | None = None
     ) -> Rows:
         first = from_dict(_Window, cursor["mark"]) if cursor else _Window(tokenizer.end_id)
         used = cursor.get("used", 0)
         windows = self._windows(tokenizer, seed, first, select or self._select)
-        for window, ids in map_ahead(next, repeat(windows), threads=1):
+        for window, ids, files in map_ahead(next, repeat(windows), threads=1):
             mark = asdict(window)
             count = -(-(len(ids) - 1) // block_size)
             order = Permutation(count, seed, window.epoch, window.window)
             for index in range(used, count):
-                sequence = ids[order[index] * block_size :][: block_size + 1]
+                start = order[index] * block_size
+                sequence = ids[start:][: block_size + 1]
                 length = len(sequence) - 1
                 into = min(len(ids) - 1, (index + 1) * block_size)
-                yield Row(sequence.view, length, labelled=length), {"mark": mark, "used": index + 1, "into": into}
+                names = partial(self._names, files[start:][:length])
+                yield Row(sequence.view, length, length, names), {"mark": mark, "used": index + 1, "into": into}
             used = 0
 
     def epochs(self, cursor: Cursor) -> float:
@@ -147,7 +153,7 @@ class StreamingDataset(TextDataset):
         passages, _ = find_passages(sample.ids, tokenizer, holdout.passage_bytes, ends=sample.ends)
         return candidates([passages], holdout)
 
-    def _sample(self, tokenizer: Tokenizer) -> "_Tokenized":
+    def _sample(self, tokenizer: Tokenizer) -> "Tokenized":
         return _tokenize_start(self.files, self.reading, self.sample_chars, tokenizer, (self.identity, self.stamps))
 
     @lru_cache(maxsize=64)  # noqa: B019  # every evaluation asks for these, and --eval-tokens bounds their total size
@@ -165,6 +171,9 @@ class StreamingDataset(TextDataset):
     def _pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
         return encoded_pieces(self.chunks_from(self.first, tokenizer), tokenizer, PLANNING_CHARS)
 
+    def _names(self, indices: np.ndarray) -> list[str]:
+        return [self.files[index] for index in indices]
+
     def _open_files(self) -> list[File]:
         return [as_file(name) for name in self.files]
 
@@ -181,8 +190,8 @@ class StreamingDataset(TextDataset):
 
     def _windows(
         self, tokenizer: Tokenizer, seed: int, window: _Window, select: Selector
-    ) -> Iterator[tuple[_Window, np.ndarray]]:
-        """Yield each window forever, with its ids, which begin with the token before it."""
+    ) -> Iterator[tuple[_Window, np.ndarray, np.ndarray]]:
+        """Yield each window forever, with its ids, which begin with the token before it, and each own token's file."""
         skips = SkipCounter(self.reading.skip_bad_rows)
         buffers: Iterator = iter(())
         carried: list[Chunk] = []
@@ -205,13 +214,15 @@ class StreamingDataset(TextDataset):
             chunks, following = read()
             self._require_unchanged([chunks[-1].start.file])
             chunks = carried + chunks
-            trained, rest = select(chunks, window.rest, tokenizer)
+            text = _tokenize(chunks, tokenizer)
+            trained, rest = select(chunks, text, window.rest, tokenizer)
             carried[:] = chunks[len(chunks) - rest.chunks :]
-            ids = np.concatenate([np.array([window.previous], np.uint32), trained])
+            ids = np.concatenate([np.array([window.previous], np.uint32), text.ids[trained]])
+            files = np.array([chunk.start.file for chunk in chunks], np.uint32).repeat(np.diff(text.bounds))
             tokens = window.tokens + len(ids) - 1
             if not following and not tokens:
                 raise UserError(f"all of {self.name} is a copy of held-out text, so none of it can be trained on")
-            yield window, ids
+            yield window, ids, files[trained]
             if following:
                 start = [*carried, following][0].start
                 slot = order.index(start.file)
@@ -228,17 +239,18 @@ class StreamingDataset(TextDataset):
         shuffled = Permutation(count, seed, epoch)
         return [first + shuffled[slot] for slot in range(count)]
 
-    def _select(self, chunks: list[Chunk], rest: Unfinished, tokenizer: Tokenizer) -> tuple[np.ndarray, Unfinished]:
-        """The ids to train on of the passages that end in these chunks, and what is left for the next window."""
+    def _select(
+        self, chunks: list[Chunk], text: "Tokenized", rest: Unfinished, tokenizer: Tokenizer
+    ) -> tuple[np.ndarray, Unfinished]:
+        """The indices to train on, of the passages that end in these chunks, and what is left for the next window."""
         assert self.holdout
-        text = tokenize_chunks(chunks, tokenizer)
         ids = text.ids[rest.skip :]
         size = self.holdout.passage_bytes
         passages, lead = find_passages(ids, tokenizer, size, bytes.fromhex(rest.lead), text.ends - rest.skip)
         done = rest.skip + int(passages["tokens"].sum())
         whole = int(text.bounds.searchsorted(done, "right")) - 1
-        rest = Unfinished(len(chunks) - whole, done - int(text.bounds[whole]), lead.hex())
-        return trained_ids(ids, passages, self.holdout), rest
+        trained = trained_ids(np.arange(rest.skip, done), passages, self.holdout)
+        return trained, Unfinished(len(chunks) - whole, done - int(text.bounds[whole]), lead.hex())
 
     def _read_epoch(
         self, tokenizer: Tokenizer, order: list[int], window: _Window, skips: SkipCounter
@@ -292,26 +304,26 @@ class StreamingDataset(TextDataset):
         return digest_of(found)
 
 
-class _Tokenized(NamedTuple):
+class Tokenized(NamedTuple):
     ids: np.ndarray
     bounds: np.ndarray  # where each chunk starts, and where the last one ends
     ends: np.ndarray  # of the documents
     is_all: bool = False
 
 
-def tokenize_chunks(chunks: list[Chunk], tokenizer: Tokenizer) -> _Tokenized:
+def _tokenize(chunks: list[Chunk], tokenizer: Tokenizer) -> Tokenized:
     parts = [encode(batch, tokenizer) for batch, _ in in_batches(chunks)]
     bounds = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]).cumsum()
     ends = bounds[1:][[chunk.last for chunk in chunks]]
-    return _Tokenized(np.concatenate([part.ids for part in parts]), bounds, ends)
+    return Tokenized(np.concatenate([part.ids for part in parts]), bounds, ends)
 
 
 @lru_cache(maxsize=64)
 def _tokenize_start(
     files: tuple[str, ...], reading: ReadOptions, chars: int, tokenizer: Tokenizer, content: Hashable
-) -> _Tokenized:
+) -> Tokenized:
     chunks, following = next(in_batches(read_chunks(list(map(as_file, files)), reading, tokenizer), chars))
-    return tokenize_chunks(chunks, tokenizer)._replace(is_all=following is None)
+    return _tokenize(chunks, tokenizer)._replace(is_all=following is None)
 
 
 def _stamp(file: File) -> int | None:

@@ -183,7 +183,7 @@ class StoredRun:
                 continue
             if before is None:
                 self.refuse(f"no {flag_name(name)}")
-            if name != "branch_from" or not _names_checkpoint(value, before):
+            if name != "branch_from" or not _names_checkpoint(value, str(before)):
                 self.refuse(f"{flag_name(name)} {before}, not {value}")
 
     def _compare_method(self, flags: Flags) -> None:

@@ -72,6 +72,7 @@ class MetricsLogger:
         rewind_log(out, "metrics", step or -1)  # step 0's may be of another model, which was never saved
         rewind_log(out, "samples", step)
         rewind_log(out, "events", math.inf)  # they did happen, so they all stay
+        rewind_log(out, "cursors", math.inf)
         self._pipe.send("rewind", step=step)
         metrics = read_log(out, "metrics", step - max(intervals.log_every, intervals.eval_every))
         self.latest = latest(metrics)
@@ -126,6 +127,12 @@ class MetricsLogger:
 
     def log_event(self, step: int, event: str, detail: str) -> None:
         self._write("events", {"step": step, "event": event, "detail": detail})
+
+    def log_cursor(self, progress: Progress, undone_to: int = 0) -> None:
+        """Where the data stands, for `inspect`. After a rollback, `undone_to` is the step that the run had got to."""
+        if self._writes:
+            entry = {"step": progress.step, "run_id": self._job.run_id, "undone_to": undone_to}
+            append_log(self._job.folder, "cursors", entry | {"cursor": progress.cursor})
 
     def log_plan(self, job: Job) -> None:
         """Store a plan that has changed during the run."""

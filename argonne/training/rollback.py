@@ -23,7 +23,9 @@ def has_diverged(module: TrainModule, result: StepResult) -> bool:
     if health.spike and (lasts or not health.high_steps or module.step == module.job.recipe.steps):
         steps, losses = zip(*health.spike, strict=True)
         health.spike.clear()
-        detail = f"the loss rose from {health.mean:.3f} to {max(losses):.3f} in steps {steps[0]}-{steps[-1]}"
+        detail = f"the loss rose from {health.mean:.3f} to {max(losses):.3f}"
+        if len(steps) > 1:
+            detail += f" in steps {steps[0]}-{steps[-1]}"
         hint = f"`argonne inspect {shlex.quote(module.job.out)} --step {steps[0]}` shows the text"
         module.logger.log_event(module.step if lasts else steps[0], "spike", f"{detail}. {hint}")
     if lasts:
@@ -50,6 +52,7 @@ def roll_back(module: TrainModule, checkpointer: Checkpointer) -> None:
     progress.health = replace(
         progress.health, skips=0, high_steps=0, spike=[], rollbacks=rollbacks + 1, rolled_back_at=diverged.step
     )
+    module.logger.log_cursor(progress, undone_to=diverged.step)
     checkpointer.save(module)  # so that a resume skips the same batches
     detail = f"back to step {progress.step}, skipping {diverged.step - progress.step} batches"
     module.logger.log_event(diverged.step, "rollback", detail)

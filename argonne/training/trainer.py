@@ -88,6 +88,7 @@ class Trainer:
 
             if flags.save or self.checkpointer.is_due(module.step):
                 self.logger.log_timelines(module.step, module.timelines())
+                self.logger.log_cursor(module.progress)
                 self.checkpointer.save(module)
             flags.raise_if_stopped()
             self._evaluate_and_sample()
@@ -118,6 +119,7 @@ class Trainer:
         self.evaluator.warm_up()
         # The last command may have ended between this step's checkpoint and its evaluation or sample.
         evaluated, sampled = self.control.broadcast_object(self.logger.rewind(self.module.step))
+        self.logger.log_cursor(self.module.progress)
         self._check_for_stop()
         self._evaluate_and_sample(evaluated, sampled)
         self.pipe.beat(patient=True)  # the first step may compile

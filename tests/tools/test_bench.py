@@ -98,11 +98,12 @@ def test_bad_arguments_are_refused(words, message, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "suite", ["train", "families", "stages", "quality", "recipe", "prepare", "generate", "planner", "experts", "gpu"]
+    "suite",
+    ["train", "families", "stages", "quality", "recipe", "prepare", "generate", "planner", "experts", "layers", "gpu"],
 )
 def test_a_quick_suite_prints_its_table(suite):
     has_peers = PEERS in os.environ or (ROOT / ".venv-peers").exists()
-    if not has_peers and suite not in ("stages", "recipe", "prepare", "planner"):
+    if not has_peers and suite not in ("stages", "recipe", "prepare", "planner", "layers"):
         pytest.skip("needs the peers' environment")
     done = subprocess.run(
         [sys.executable, "-m", "tools.bench", suite, "--quick"], cwd=ROOT, capture_output=True, text=True

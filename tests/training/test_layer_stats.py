@@ -97,6 +97,7 @@ def test_two_stages_times_two_replicas_give_one_worker_s_figures(story, alone, t
     "layout",
     [
         {"dp": 2, "fsdp": True},
+        {"dp": 4, "fsdp": True, "fsdp_group": 2},
         {"tp": 2, "cp": 2},
         {"pp": 2, "pp_schedule": "zero-bubble-v", "activation_checkpointing": True},
         {"compile": True},

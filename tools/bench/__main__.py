@@ -21,6 +21,7 @@ SUITES = (
     "planner",
     "prepare",
     "experts",
+    "layers",
     "finetune",
     "gpu",
 )

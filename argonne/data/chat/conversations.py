@@ -120,6 +120,9 @@ class Conversations(BatchSource):
             positions[index, start:] = np.arange(block_size - start)
         return Batch(inputs, targets, positions)
 
+    def decode(self, sequence: list[Example], tokenizer: Tokenizer) -> str:
+        return "\n".join(_show(example, tokenizer, whole=True) for example in sequence)
+
     def val_sequences(self, source: ChatDataset, tokenizer: Tokenizer, block_size: int) -> Iterator[list[Example]]:
         store = source.store
         chosen = np.arange(source.validation.examples)
@@ -135,10 +138,11 @@ def describe_losses(manifest: ExampleManifest) -> str:
     return f"{manifest.truncated:,} truncated, {describe_dropped(manifest.dropped)}"
 
 
-def _show(example: Example, tokenizer: Tokenizer) -> str:
+def _show(example: Example, tokenizer: Tokenizer, whole: bool = False) -> str:
     pieces = []
     for labelled, ids in example.runs():
-        if len(text := tokenizer.decode(ids)) > 3 * _SHOWN_CHARS:
+        text = tokenizer.decode(ids)
+        if len(text) > 3 * _SHOWN_CHARS and not whole:
             text = f"{text[:_SHOWN_CHARS]} … {text[-_SHOWN_CHARS:]}"
         pieces.append(f"⟦{text}⟧" if labelled else text)
     return "".join(pieces)

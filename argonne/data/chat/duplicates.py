@@ -9,8 +9,9 @@ import xxhash
 
 from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest, ExampleStore
 from argonne.data.loader import batched
-from argonne.data.store.base import StoreWriter
+from argonne.data.store.base import FILES, StoreWriter
 from argonne.data.store.duplicates import Repeats, drop_repeats, find_repeats
+from argonne.files import write_json
 
 
 def without_duplicates(stores: dict[str, ExampleStore], cache: Path) -> dict[str, ExampleStore]:
@@ -38,6 +39,7 @@ def _copy(store: ExampleStore, repeats: Repeats, folder: Path) -> ExampleManifes
         writer.append(IDS, np.concatenate([example.ids for example in examples]))
         writer.append(LABELS, np.concatenate([example.labelled for example in examples]))
     writer.append(TABLE, entries)
+    write_json(folder / FILES, store.files | {"starts": np.searchsorted(kept, store.files["starts"]).tolist()})
     (folder / UNUSED).write_text("\n".join(store.unused()), encoding="utf-8")
     return replace(
         manifest,

@@ -127,6 +127,7 @@ class Rendered:
     trained: list[Span]
     masked: list[Span]
     unused: Unused
+    file: str = ""
 
 
 @dataclass(frozen=True)

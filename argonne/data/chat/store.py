@@ -145,7 +145,7 @@ class ChatDataset(Dataset):
     ) -> Iterator[tuple[Row, Cursor]]:
         packed = self.packed(block_size)
         for _, index, after in shuffled_epochs(len(packed), seed, cursor):
-            yield packed.row(index), after
+            yield packed.row(index, self.name), after
 
 
 class PackedSequences:
@@ -168,11 +168,21 @@ class PackedSequences:
         return len(self._starts) - 1
 
     def __getitem__(self, sequence: int) -> list[Example]:
-        start, end = self._starts[sequence : sequence + 2]
-        return [self._store.example(index) for index in self._indices[start:end]]
+        return list(map(self._store.example, self._examples(sequence)))
 
-    def row(self, sequence: int) -> Row:
-        return Row(partial(self.__getitem__, sequence), int(self._tokens[sequence]), int(self._labels[sequence]))
+    def row(self, sequence: int, source: str) -> Row:
+        read = partial(self.__getitem__, sequence)
+        files = partial(self._files, sequence, source)
+        return Row(read, int(self._tokens[sequence]), int(self._labels[sequence]), files)
+
+    def _examples(self, sequence: int) -> np.ndarray:
+        start, end = self._starts[sequence : sequence + 2]
+        return self._indices[start:end]
+
+    def _files(self, sequence: int, source: str) -> list[str]:
+        store = self._store
+        examples = self._examples(sequence)
+        return [store.file_at(index) or source for index in examples for _ in store.example(index).ids[1:]]
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -24,12 +24,13 @@ from argonne.data.chat.template import Template, default_template, template_of, 
 from argonne.data.chat.unused import describe_unused, require_reasoning
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, list_reasons
-from argonne.data.store.base import StoreWriter
+from argonne.data.store.base import FILES, StoreWriter
 from argonne.data.store.cache import digest_of, fingerprint_files, require_unchanged, stamps_of
 from argonne.data.store.holdout import hash_text
 from argonne.data.store.tokenize import id_type, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
+from argonne.files import write_json
 
 _BATCH_CHARS = 1 << 19  # the tokenizer holds a few hundred bytes for each token of a batch
 NO_ANSWER = "with no answer to learn"
@@ -85,6 +86,7 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
     text_writer = StoreWriter(partial, {TEXTS: (TEXT, 0)})  # apart, since the store's hash is of its examples
     hash_of = released_hash if settings.released_hash else hash_text
     lowest_hash = 2**64
+    starts: dict[str, int] = {}  # each file's first example
     log_progress = throttled()
     for batch, _ in in_batches(_render_all(files, settings, turns, skips), _BATCH_CHARS, lambda item: len(item.text)):
         examples = []
@@ -102,6 +104,7 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
             if digest < lowest_hash:
                 lowest_hash = digest
                 manifest.prompt = _first_question(rendered.conversation)
+            starts.setdefault(rendered.file, manifest.examples)
             examples.append(example)
             entries.append((len(example.ids), example.labelled.sum(), digest))
             manifest.examples += 1
@@ -116,6 +119,7 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
         log_progress(f"tokenizing {name}: {manifest.examples:,} conversations so far")
     if not manifest.examples:
         raise _nothing_left(name, skips.by_reason, settings)
+    write_json(partial / FILES, {"names": list(starts), "starts": list(starts.values())})
     (partial / UNUSED).write_text("\n".join(describe_unused(unused)), encoding="utf-8", errors="replace")
     return replace(manifest, sha256=writer.combined_sha256(), dropped=dict(skips.by_reason))
 
@@ -138,7 +142,7 @@ def _render_all(
             rendered = render(shown, turns, settings.chat)
             if reading.version > 2:
                 require_reasoning(turns.template, rendered.text, shown.messages, shown.template_variables)
-            yield replace(rendered, conversation=conversation)
+            yield replace(rendered, conversation=conversation, file=str(record.file))
         except UserError as error:
             skips.bad_record(record.where, error)
 

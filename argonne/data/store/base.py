@@ -6,10 +6,12 @@ The field names of manifests are stored formats.
 import hashlib
 import json
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -28,7 +30,7 @@ from argonne.data.store.checksums import (
 )
 from argonne.data.tokenizer import HF_SETTINGS
 from argonne.errors import UserError
-from argonne.files import publish, remove, sync, write_text
+from argonne.files import publish, read_json, remove, sync, write_text
 from argonne.ownership import remove_temporaries
 from argonne.records import from_dict
 
@@ -39,6 +41,7 @@ Arrays = dict[str, tuple[np.dtype, int]]  # each file's dtype and length
 
 FORMAT = 1  # in cache keys, and the version of each file that has none of its own
 CHECK_WHOLE_BYTES = 256_000_000  # a larger array is checked a block at a time, as it is read
+FILES = "files.json"  # the name of each file that was read, and the token or conversation at which it starts
 PROGRESS = "progress.json"  # in an unfinished store that can be resumed
 
 
@@ -67,6 +70,14 @@ class IndexedStore(Generic[ManifestT]):
     def memmap(self, name: str) -> np.ndarray:
         dtype, length = self.manifest.arrays()[name]
         return np.asarray(np.memmap(self.folder / name, dtype, "r") if length else [], dtype)
+
+    @cached_property
+    def files(self) -> dict[str, list]:
+        """The "names" of the files that were read, and their "starts". The stores of earlier releases have none."""
+        return read_json(self.folder / FILES) or {"names": [None], "starts": [0]}
+
+    def file_at(self, index: int) -> str | None:
+        return self.files["names"][bisect_right(self.files["starts"], index) - 1]
 
     @classmethod
     def verified(cls: type[StoreT], folder: str | Path) -> StoreT:

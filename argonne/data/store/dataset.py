@@ -141,30 +141,38 @@ class MemmapDataset(TextDataset):
                 sequence[0] = tokenizer.end_id
             return sequence
 
+        def files(start: int, length: int) -> list[str]:
+            spans = ids.spans(start, length)
+            return [ids.store.file_at(token) or self.name for span in spans for token in range(*span)]
+
         for epoch, index, after in shuffled_epochs(-(-total // block_size), seed, cursor):
             shift = int(epoch * _GOLDEN % 1 * min(block_size, total))  # each epoch cuts the text in new places
             start = index * block_size
             length = min(block_size, total - start)
-            yield Row(partial(read, start + shift, length), length, labelled=length), after
+            start += shift
+            yield Row(partial(read, start, length), length, length, partial(files, start, length)), after
 
 
 class _TrainTokens:
     """The tokens outside the held-out spans, indexed as one circular array."""
 
     def __init__(self, source: MemmapDataset, tokenizer: Tokenizer) -> None:
-        self._ids = source.store.ids()
+        self.store = source.store
+        self._ids = self.store.ids()
         spans = source.untrained_spans(tokenizer)
         self._held = np.append(0, np.diff(spans).cumsum())  # held-out tokens before each segment
         self._ends = np.append(spans[:, 0], source.tokens) - self._held  # each segment's end, in training tokens
 
     def read(self, start: int, length: int) -> np.ndarray:
-        parts = []
+        return np.concatenate([self._ids[first:stop] for first, stop in self.spans(start, length)])
+
+    def spans(self, start: int, length: int) -> Iterator[tuple[int, int]]:
+        """Where these tokens lie in the store."""
         while length:
             start %= self._ends[-1]
             segment = self._ends.searchsorted(start, "right")
             size = min(length, self._ends[segment] - start)
             first = start + self._held[segment]
-            parts.append(self._ids[first : first + size])
+            yield first, first + size
             start += size
             length -= size
-        return np.concatenate(parts)

@@ -12,13 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from argonne.console import log_if_large
-from argonne.data.store.base import StoreT, StoreWriter
+from argonne.data.store.base import FILES, StoreT, StoreWriter
 from argonne.data.store.cache import cached_file
 from argonne.data.store.checksums import CheckedArray
 from argonne.data.store.tokens import (
     DOCUMENT,
     DOCUMENTS,
-    FILES,
     IDS,
     VAL_SPANS,
     Counts,

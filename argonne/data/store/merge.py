@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from argonne.console import log_if_large
-from argonne.data.store.base import StoreWriter
+from argonne.data.store.base import FILES, StoreWriter
 from argonne.data.store.cache import digest_of
 from argonne.data.store.checksums import CheckedArray, TokenFile, in_pieces
 from argonne.data.store.duplicates import find_repeats
 from argonne.data.store.passage_index import merged_passages, write_index
-from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, VAL_SPANS, Counts, TokenManifest, TokenStore
+from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, VAL_SPANS, Counts, TokenManifest, TokenStore
 from argonne.data.store.write import arrays_of, finish_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.files import write_json

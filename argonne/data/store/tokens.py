@@ -1,9 +1,7 @@
 """The store of pretraining text. The field names of the manifest and of its counts are stored formats."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +23,12 @@ from argonne.data.store.checksums import (
 )
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import read_tokenizer, save_tokenizer
-from argonne.files import read_json
 from argonne.ownership import is_store_folder
 
 IDS = "tokens.bin"
 VAL_SPANS = "spare.bin"  # [n, 2] int64: the start and end of each chunk that may be held out
 DOCUMENTS = "documents.bin"  # a DOCUMENT for each one; release 0.1.0 neither writes nor reads it
 DOCUMENT = np.dtype([("hash", "<u8"), ("end", "<i8")])
-FILES = "files.json"  # the name of each file that was read, and the token at which it starts
 TOKENIZER = "argonne_tokenizer.json"  # our exact copy; the Hugging Face files beside it are for other programs
 
 MAX_VAL_SHARE = 20  # at most one token in this many is held out
@@ -143,14 +139,6 @@ class TokenStore(IndexedStore[TokenManifest]):
             digest = sha256_of(self.read_in_order())
             if not self.manifest.shards and digest != self.manifest.sha256:  # release 0.1.0 wrote no other
                 raise damaged(self.folder / IDS, "it fails its checksum")
-
-    @cached_property
-    def files(self) -> dict[str, list]:
-        """The "names" of the files that were read, and their "starts". The stores of earlier releases have none."""
-        return read_json(self.folder / FILES) or {"names": [None], "starts": [0]}
-
-    def file_at(self, token: int) -> str | None:
-        return self.files["names"][bisect_right(self.files["starts"], token) - 1]
 
     def documents(self, cache: Path) -> CheckedArray:
         """A DOCUMENT for each document. If the store doesn't list them, they are found by their end tokens."""

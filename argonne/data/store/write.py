@@ -18,14 +18,14 @@ from argonne.data.loader import first_tokens, map_ahead
 from argonne.data.readers.base import SkipCounter
 from argonne.data.readers.documents import Chunk, FileOffset
 from argonne.data.readers.token_files import layout_of
-from argonne.data.store.base import PROGRESS, Arrays, StoreWriter, read_versioned
+from argonne.data.store.base import FILES, PROGRESS, Arrays, StoreWriter, read_versioned
 from argonne.data.store.cache import digest_of, require_unchanged
 from argonne.data.store.checksums import CheckedArray, ShardedArray, TokenFile, in_pieces, sha256_of, write_checksums
 from argonne.data.store.parts import Part
 from argonne.data.store.passage_index import write_index
 from argonne.data.store.passages import Piece, stored_pieces, tables_of
 from argonne.data.store.tokenize import Encoded, encode, id_type, in_batches
-from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, FILES, IDS, VAL_SPANS, Counts, TokenManifest
+from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, IDS, VAL_SPANS, Counts, TokenManifest
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.files import remove, write_json
