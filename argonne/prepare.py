@@ -57,10 +57,10 @@ def main(argv: list[str] | None = None) -> int:
     folder = StoreFolder(options.store, text) if options.store else None
     if folder:
         text = replace(text, cache_dir=str(folder.path))
-    corpus, tokenizer = prepare_corpus(text, folder and folder.tokenizer(), executor=options.tokenizing)
+    corpus, tokenizer = prepare_corpus(text, folder.tokenizer() if folder else None, executor=options.tokenizing)
     if folder:
         folder.publish(stored(corpus.sources)[0].store)
-    summary = summarize(corpus, folder and folder.path)
+    summary = summarize(corpus, folder.path if folder else None)
     if options.json:
         print(json.dumps(summary))
     else:

@@ -108,7 +108,7 @@ def _run_locally(job: Job, jobs: int) -> None:
     try:
         with ThreadPoolExecutor() as pool:  # starting one waits until it has imported the command
             list(pool.map(context.Process.start, processes))
-        running = {process.sentinel: rank for rank, process in enumerate(processes)}
+        running: dict[Any, int] = {process.sentinel: rank for rank, process in enumerate(processes)}
         while running:
             ended = [running.pop(sentinel) for sentinel in wait(list(running))]
             if not all((job.logs / f"{rank:05}.done").exists() for rank in ended):

@@ -103,6 +103,8 @@ def test_shards_give_what_one_file_of_the_same_documents_gives(tmp_path):
     one, _ = prepare(write_jsonl(tmp_path / "all.jsonl", [None, *texts, *texts[:30]]), using=tokenizer)
     assert (count_shards(many), count_shards(one), many.duplicates) == (5, 1, 30)
     assert stored_ids(many) == ids_of(texts + texts[:30], tokenizer)
+    assert many.fingerprint == one.fingerprint
+    assert batches_of(many, tokenizer) == batches_of(one, tokenizer)
     places = dict.fromkeys(["stores", "command"])
     assert summarize(many) | places == summarize(one) | places
 
@@ -192,6 +194,7 @@ def test_a_huge_file_is_cut_where_it_can_be_and_nothing_changes(tmp_path, small_
     assert stored_ids(cut) == ids_of(["".join(texts)] if name == "a.txt" else texts, tokenizer)
     places = dict.fromkeys(["stores", "command"])
     assert summarize(cut) | places == summarize(whole) | places
+    assert batches_of(cut, tokenizer) == batches_of(whole, tokenizer)
 
 
 def test_cut_documents_are_duplicates_only_if_all_of_them_is_the_same(tmp_path, small_pieces, monkeypatch):
