@@ -99,15 +99,19 @@ def test_a_task_s_examples_are_left_out_and_the_overlap_that_remains_is_beside_i
 @pytest.mark.slow
 def test_a_run_saves_and_stops_when_5_kb_are_put_before_its_streamed_file(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", noise(40, 0))
-    before = write_jsonl(tmp_path / "b.jsonl", noise(135, 1)).read_text()
+    longer = write_jsonl(tmp_path / "b.jsonl", noise(135, 1) + noise(40, 0))
     (plugin := tmp_path / "edit.py").write_text(
-        f"from pathlib import Path\n\ndef on_step(trainer, metrics):\n    path = Path({str(data)!r})\n"
-        f"    if path.stat().st_size < 5000:\n        path.write_text({before!r} + path.read_text())\n"
+        "import os\n\ndef on_step(trainer, metrics):\n"
+        f"    if os.path.exists({str(longer)!r}):\n        os.replace({str(longer)!r}, {str(data)!r})\n"
     )
-    with pytest.raises(UserError, match=r"a\.jsonl has changed while it was being streamed"):
-        train(data, tmp_path / "run", streaming=True, plugin=plugin, **QUICK | {"steps": 200})
+    flags = QUICK | {"streaming": True, "plugin": plugin, "steps": 100}
+    with pytest.raises(UserError, match=r"a\.jsonl has changed while it was being streamed. Put it back"):
+        train(data, tmp_path / "run", **flags)
     saved = newest_checkpoint(tmp_path / "run").header.state["progress"]["step"]
-    assert 0 < saved == max(row["step"] for row in rows(tmp_path / "run")) < 200
+    assert 0 < saved == max(row["step"] for row in rows(tmp_path / "run")) < 100
+    assert not column(tmp_path / "run", "val_loss")
+    write_jsonl(data, noise(40, 0))
+    assert train(data, tmp_path / "run", **flags).step == 100
 
 
 @pytest.mark.parametrize(

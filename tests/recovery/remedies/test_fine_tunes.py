@@ -49,7 +49,7 @@ FINE_TUNES = [
     *case(finetune, C, "Give it some", chats(), given=chats(key="words")),
     *case(finetune, C, "never closed", marked("<|user|>a<|end|><|bot|>{}<|end|>"),
           given=marked("<|user|>a<|end|><|bot|>{}")),
-    *case(finetune, C, "Give more data, or --val-data", chats(), {"val_data": "chat.jsonl"},
+    *case(finetune, C | {"val_data": "c.jsonl"}, "Give other conversations", {"data": "chat.jsonl"},
           given=rows("c.jsonl", [{"prompt": "a", "completion": "tu"}])),
     *case(finetune, {"block_size": 2}, "Raise --block-size", {"block_size": 32}),
     *case(finetune, {"skip_documents": 9}, "no conversations after the first", {"skip_documents": 1}),
