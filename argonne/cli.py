@@ -61,7 +61,7 @@ def _index(cls: type) -> str:
     groups["run"] = [*(name for name in hints if name not in (*groups, *positional)), *groups.get("run", ())]
     wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 17, break_on_hyphens=False)
     lines = [wrapper.fill(f"  {title:<15}{' '.join(map(flag_name, flags))}") for title, flags in groups.items()]
-    return "\n".join(["Every flag, which --help-all explains (--no-FLAG turns a switch off):", *lines])
+    return "\n".join(["Every flag, which --help-all explains (--no-compile and its like turn a switch off):", *lines])
 
 
 def run(main: Callable[[], int]) -> NoReturn:

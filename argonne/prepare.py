@@ -26,6 +26,22 @@ from argonne.settings.presets import under_preset
 if TYPE_CHECKING:
     from argonne.data.corpus import Corpus
 
+OVERVIEW = """
+usage: argonne prepare --data PATH... [FLAGS]
+
+Tokenize text into a store, which `train` can read directly. The same command again does only what is missing.
+
+  argonne prepare --data data/ --preset 125m
+  argonne prepare --data 'crawl/*.jsonl.zst' --store stores/crawl --jobs 8
+
+  --data PATH...     Arrow, Parquet, JSON, CSV, text or token files, as files, folders or globs
+  --store DIR        A folder of its own for the store. Default: the cache
+  --tokenizer NAME   A tokenizer.json, a folder or a Hub id. Default: train one on the data
+  --preset NAME      Give a new tokenizer this preset's vocabulary size
+  --jobs N           How many shards to tokenize at a time. Default: one, on all cores
+  --executor NAME    What runs the jobs: local, slurm or ray. Default: local
+"""
+
 
 @dataclass(frozen=True)
 class PrepareOptions:
@@ -44,7 +60,7 @@ class PrepareOptions:
 
 
 def main(argv: list[str] | None = None) -> int:
-    options = parse(PrepareOptions, argv, "prepare")
+    options = parse(PrepareOptions, argv, "prepare", OVERVIEW)
     from argonne.data.corpus import prepare_corpus, stored
     from argonne.data.store.given import StoreFolder
 
