@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from argonne.batch import IGNORE
-from argonne.kernels.fused_linear import FusedLinear
+from argonne.kernels.fused_linear import FusedLinear, accumulate_wgrad
 from argonne.model.config import chunk_rows
 from argonne.model.gpt import Head, LayerInputs
 from argonne.model.losses import add_loss, own_loss, record
@@ -23,15 +23,17 @@ def softmax_with_gradient(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each token's cross-entropy and log-sum-exp in fp32, and the logits' gradient in their own dtype.
 
-    The gradient is that of the cross-entropy plus `z_loss` times the square of the log-sum-exp.
+    The gradient is that of the cross-entropy plus `z_loss` times the square of the log-sum-exp. It may be written
+    over the logits.
 
     For a shard of the vocabulary, `join_shards` turns its [tokens, 1] log-sum-exp into the whole one. A negative target
     lies in another shard, which alone reports that token.
     """
     columns = targets.clamp(min=0)[:, None]
     is_here = (targets >= 0).float()[:, None]
-    log_probabilities = logits.log_softmax(dim=-1, dtype=torch.float32)
-    log_z = logits.gather(1, columns) - log_probabilities.gather(1, columns)
+    target_logits = logits.gather(1, columns)
+    log_probabilities = _log_softmax(logits)
+    log_z = target_logits - log_probabilities.gather(1, columns)
     if join_shards:
         whole_log_z = join_shards(log_z)
         log_probabilities += log_z - whole_log_z
@@ -45,6 +47,14 @@ def softmax_with_gradient(
     dchosen = chosen.exp() * scale - is_here
     dlogits = dlogits.to(logits.dtype).scatter_(1, columns, dchosen.to(logits.dtype))
     return (-chosen * is_here).flatten(), (log_z * is_here).flatten(), dlogits
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """In fp32, and on a CPU in place. The compiler places its own results."""
+    if not logits.is_cpu or torch.compiler.is_compiling():
+        return logits.log_softmax(dim=-1, dtype=torch.float32)
+    logits = logits.float()
+    return torch.log_softmax(logits, dim=-1, out=logits)
 
 
 class _WithGradients(torch.autograd.Function):
@@ -93,11 +103,13 @@ def fused_head_loss(
     dx = torch.empty_like(x) if torch.is_grad_enabled() and x.requires_grad else None
     dchanges = None if changes is None else torch.empty_like(changes)
     dweight = None
+    # One for all the chunks, since glibc can't fit an aligned block into the hole that one of the same size has left.
+    buffer = padded.new_empty(min(rows, len(x)), len(padded))
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), rows):
             chunk = slice(start, start + rows)
             shares = token_weights[chunk]
-            logits = x[chunk].to(padded.dtype) @ padded.T
+            logits = torch.mm(x[chunk].to(padded.dtype), padded.T, out=buffer[: len(shares)])
             logits[:, vocab:] = -torch.inf
             if changes is not None:
                 logits.index_add_(1, ids, changes[chunk].to(logits.dtype))
@@ -110,9 +122,14 @@ def fused_head_loss(
             if dchanges is not None:
                 dchanges[chunk] = dlogits[:, ids] * shares[:, None]
             if needs_dweight:
-                wgrad = (dlogits.T @ (x[chunk] * shares[:, None]).to(padded.dtype))[:vocab]
-                dweight = wgrad.float() if dweight is None else dweight.add_(wgrad)
-            del logits, dlogits  # before the next chunk's are allocated
+                weighted = (x[chunk] * shares[:, None]).to(padded.dtype)
+                if dweight is None:
+                    dweight = (dlogits.T @ weighted).float()
+                else:
+                    accumulate_wgrad(dweight, dlogits, weighted)
+            del dlogits  # before the next chunk's are allocated
+    if dweight is not None:
+        dweight = dweight[:vocab]
     return _WithGradients.apply(total, [dx, dweight, dchanges], x, weight, changes)
 
 

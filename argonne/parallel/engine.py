@@ -204,7 +204,7 @@ def _run_single_stage(stage: nn.Module, timeline: Timeline, ids: Tensor, *labels
         loss = stage(ids, ids, *labels)
     with timeline.busy("backward", 0):
         loss.backward()
-    return [loss]
+    return [loss.detach()]  # the nodes of its graph lie all over the heap, and would keep the holes from merging
 
 
 def _watch_backward(on_done: Task, block: nn.Module, arguments: tuple) -> tuple:

@@ -226,7 +226,8 @@ def _bytes(work: Workload, shard: Shard, plan: Plan) -> tuple[float, float, floa
     if part.kind == "head":
         activations += 4 * part.trained_matrices
         vocab = -(-config.vocab_size // plan.tp)
-        scratch += min(tokens, chunk_rows(vocab, plan.on_gpu)) * vocab * (2 * itemsize if plan.compile else 8)
+        eager_bytes = 4 if itemsize == 4 and not plan.on_gpu else 8  # a CPU writes the gradient over fp32 logits
+        scratch += min(tokens, chunk_rows(vocab, plan.on_gpu)) * vocab * (2 * itemsize if plan.compile else eager_bytes)
     elif plan.activation_checkpointing and part.kind != "embedding":
         chunk = plan.micro_batch_size * work.block_size / (plan.cp * plan.tp)
         activations, scratch = chunk * residual_bytes(plan.precision) * config.n_embd, scratch + activations
@@ -279,7 +280,7 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, plan: Plan) -> float:
         rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not plan.compile)
         smeared = itemsize * keys * (config.arch == "fast")
         return norm + (2 * itemsize + rotated) * (queries + keys) + smeared
-    swiglu = 3 if plan.compile else 4  # the compiler recomputes the SiLU
+    swiglu = 4 if plan.on_gpu and not plan.compile else 3  # the compiler and the CPU's kernel recompute the SiLU
     if kind == "mlp" and config.n_experts:  # each chosen expert's input, hidden states and output
         return (
             norm + config.experts_per_token * itemsize * (2 * n_embd + swiglu * config.mlp_width) + 8 * config.n_experts

@@ -57,6 +57,22 @@ def test_the_full_logits_never_exist():
     assert max(sizes) == chunk_rows(WIDE, False) * WIDE < 1100 * WIDE / 2
 
 
+def test_the_chunks_share_one_buffer_of_logits_and_one_gradient_of_the_weight():
+    large = []  # kept, so that no address is used twice
+
+    class Large(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.numel() >= weight.numel():
+                large.append(result)
+            return result
+
+    hidden, weight, targets = head_inputs(25, 100)
+    with Large():
+        fused_head_loss(SimpleNamespace(weight=weight), hidden, targets, rows=10)
+    assert len({tensor.data_ptr() for tensor in large} - {weight.data_ptr()}) == 2
+
+
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_side_leaves_the_others_gradient_unchanged(frozen):
     *sides, targets = head_inputs(9, 11)
