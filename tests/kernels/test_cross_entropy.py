@@ -109,7 +109,7 @@ def test_the_softmax_gives_the_cross_entropy_and_its_gradient_whole_or_in_shards
     losses = F.cross_entropy(logits, targets, reduction="none")
     log_z = logits.logsumexp(dim=-1)
     gradient = torch.autograd.grad((losses + z_loss * log_z**2).sum(), logits)
-    assert_close(softmax_with_gradient(logits.detach(), targets, z_loss), (losses, log_z, *gradient))
+    assert_close(softmax_with_gradient(logits.detach().clone(), targets, z_loss), (losses, log_z, *gradient))
 
     shards = zip(logits.detach().split(7, dim=1), [targets.where(targets < 7, -1), targets - 7], strict=True)
     low, high = (softmax_with_gradient(*shard, z_loss, lambda _: log_z.detach()[:, None]) for shard in shards)

@@ -1,4 +1,5 @@
 import json
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -324,3 +325,12 @@ def test_a_rank_gets_its_replica_s_rows_and_reads_no_others(seen, folder, stream
 
 def test_every_other_rank_hears_of_a_failure_and_none_of_a_clean_end(seen):
     assert [worker["bad_news"] for worker in seen] == [[False, True]] * 3 + [[False, False]]
+
+
+def test_a_micro_batch_s_graph_is_freed_before_the_next_begins():
+    engine = engine_for(ControlGroup(), pp=1)
+    graphs, alive = weakref.WeakSet(), []
+    engine.stages[0].register_forward_pre_hook(lambda *_: alive.append(len(graphs)))
+    engine.stages[0].register_forward_hook(lambda _stage, _inputs, loss: graphs.add(loss.grad_fn))
+    engine.forward_backward(BATCH)
+    assert alive == [0] * 8
