@@ -111,7 +111,7 @@ def fused_head_loss(
             shares = token_weights[chunk]
             logits = torch.mm(x[chunk].to(padded.dtype), padded.T, out=buffer[: len(shares)])
             logits[:, vocab:] = -torch.inf
-            if changes is not None:
+            if ids is not None and changes is not None:
                 logits.index_add_(1, ids, changes[chunk].to(logits.dtype))
             losses, log_z, dlogits = softmax(logits, targets[chunk].clamp(min=0), z_loss)
             total += losses @ shares
