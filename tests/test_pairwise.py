@@ -9,12 +9,13 @@ import shutil
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from argonne.checkpoint.format import list_checkpoints
 from argonne.errors import UserError
 from argonne.launch.run import launch
-from tests.interop.tiny_bases import save_base
+from tests.interop.tiny_bases import byte_tokenizer, save_base
 from tests.runs import TINY, assert_same_training, column, rows, train, write_text
 
 pytestmark = pytest.mark.slow
@@ -34,11 +35,19 @@ LAYOUTS = {
     "cp": {"cp": 2},
     "ep": {"ep": 2},
 }
+SWITCHES = {
+    "log-layers": {"log_layers": True},
+    "skip-steps": {"skip_steps": ("4-4",)},
+    "keep-every": {"keep_every": 2},
+}
 FACTORS = [  # each is its choices
     tuple(LAYOUTS),
     ("fp32", "bf16", "fp8"),
     ("no plugin", "edit_model", "make_optimizer"),
-    *((f"no {name}", name) for name in ("experts", "lora", "streaming", "tasks", "branch", "resume")),
+    ("no experts", "experts", "gemma3"),
+    ("no lora", "lora", "lora on text"),
+    ("no streaming", "streaming", "token files"),
+    *((f"no {name}", name) for name in ("tasks", "branch", "resume", "val-data", *SWITCHES)),
 ]
 REFUSED = {
     ("tp", "edit_model"): "Drop --tp and --cp",
@@ -46,8 +55,12 @@ REFUSED = {
     ("tp", "make_optimizer"): "Drop --tp and --ep",
     ("ep", "make_optimizer"): "Drop --tp and --ep",
     ("ep", "no experts"): "this one has none",
+    ("ep", "gemma3"): "this one has none",
     ("fp8", "lora"): "frozen here",
+    ("fp8", "lora on text"): "frozen here",
     ("edit_model", "lora"): "can't be used with adapters",
+    ("edit_model", "lora on text"): "can't be used with adapters",
+    ("lora", "token files"): "holds token ids",
     ("lora", "streaming"): "can't be streamed",
 }
 PLUGINS = {
@@ -104,15 +117,39 @@ def design():
         yield row
 
 
+def val_data(folder, chats):
+    """Two items, for two curves."""
+    if not chats:
+        return tuple(str(write_text(folder / f"val-{seed}.txt", sentences=8, seed=seed)) for seed in (1, 2))
+    paths = [folder / "val-1.jsonl", folder / "val-2.jsonl"]
+    for path, line in zip(paths, CHAT.read_text().splitlines(), strict=False):
+        path.write_text(line)
+    return tuple(map(str, paths))
+
+
 @pytest.fixture
 def trainer(story, tmp_path):
     def prepare(row):
+        family = "qwen3_moe" if "experts" in row else "gemma3_text" if "gemma3" in row else "qwen3"
+        base = str(save_base(tmp_path / "base", family))
+        text = {"data": (str(story),), "block_size": 32, "eval_tokens": 300}
         if "lora" in row:
-            base = save_base(tmp_path / "base", "qwen3_moe" if "experts" in row else "qwen3")
-            flags = TUNING | SHORT | {"model": str(base), "lora_rank": 2, "block_size": 128}
+            flags = TUNING | SHORT | {"model": base, "lora_rank": 2, "block_size": 128}
+        elif "lora on text" in row:
+            flags = TUNING | SHORT | text | {"init_from": base, "lora_rank": 2}
+        elif "gemma3" in row:
+            flags = TUNING | SHORT | text | {"init_from": base}
         else:
-            flags = TINY | SHORT | {"data": (str(story),), "block_size": 32, "arch": "modern", "n_layer": 2}
+            flags = TINY | SHORT | text | {"arch": "modern", "n_layer": 2}
             flags |= {"n_experts": 4} if "experts" in row else {}
+            flags |= {"tokenizer": base, "vocab_size": None} if "token files" in row else {}
+        if "token files" in row:
+            np.save(tmp_path / "ids.npy", np.array(byte_tokenizer().encode(story.read_text()), dtype=np.uint16))
+            flags["data"] = (str(tmp_path / "ids.npy"),)
+        if "val-data" in row:
+            flags["val_data"] = val_data(tmp_path, chats="lora" in row)
+        for name in SWITCHES.keys() & set(row):
+            flags |= SWITCHES[name]
         flags |= {"precision": next((name for name in ("bf16", "fp8") if name in row), "fp32"), "lr": 0.003}
         flags |= {"streaming": True} if "streaming" in row else {}
         for name in PLUGINS.keys() & set(row):
@@ -147,6 +184,11 @@ def test_a_row_trains_as_one_process(row, trainer):
         assert found == pytest.approx(expected, abs=2e-4 if "fp32" in row else 0.03) and 6 in found
     if "tasks" in row:
         assert column(out, "tasks")[6] == column(reference, "tasks")[6]
+    if "log-layers" in row:
+        for found, expected in zip(column(out, "layers")[6], column(reference, "layers")[6], strict=True):
+            assert found == pytest.approx(expected, rel=2e-3 if "fp32" in row else 0.2)
+    if "keep-every" in row:
+        assert 4 in list_checkpoints(out)
 
 
 @pytest.mark.parametrize("pair", REFUSED, ids=" ".join)
