@@ -23,6 +23,7 @@ from argonne.settings.flags import LENGTHS, Flags, batch_size_of, flag_name, giv
 from argonne.settings.options import IntervalOptions, ModelOptions, OptimizationOptions, sources_of
 from argonne.training.job import Progress, TrainState
 from argonne.training.recipe import Recipe, rescaled_batch_size
+from argonne.training.run_dir import RunState, cwd_hash
 from argonne.training.skipped_steps import first_trained, step_range
 
 if TYPE_CHECKING:
@@ -208,10 +209,14 @@ class StoredRun:
             self.refuse(f"another tokenizer than {source}")
 
     def require_own_files(self, flags: Flags, changes: Flags, data: Any, prepare: Callable[[Flags], Any]) -> None:
-        """A path that a branch inherits may hold other files by now, or name others from the current folder."""
+        """From another working directory, a relative path that a branch inherits may name other files."""
+        state = RunState.read(self.folder)
+        if state and state.cwd_hash == cwd_hash():
+            return
         for name, field in {"data": "sources", "val_data": "val_sources"}.items():
             expected = _identities(self.state.data, field)
-            if name in changes or name not in flags or _identities(data, field) == expected:
+            relative = [item for item in flags.get(name, ()) if not os.path.isabs(os.path.expanduser(item))]
+            if name in changes or all(map(is_dataset, relative)) or _identities(data, field) == expected:
                 continue
             as_parent_read, _ = prepare(self.settings | {"cache_dir": flags.get("cache_dir")})
             if _identities(as_parent_read, field) != expected:

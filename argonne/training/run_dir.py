@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -145,6 +146,10 @@ def keep_shorter_run(out: Path, steps: int, resumed_at: int) -> None:
         log(f"The shorter run's end is kept as {', '.join(kept)}.")
 
 
+def cwd_hash() -> str:
+    return hashlib.sha256(os.getcwdb()).hexdigest()
+
+
 @dataclass(frozen=True)
 class RunState:
     """run.json. It is written when a plan is chosen or changed, and once the final model is exported."""
@@ -155,13 +160,14 @@ class RunState:
     format_version: int = 3
     parameters: int | None = None  # these two are for the report
     non_embedding_parameters: int | None = None
+    cwd_hash: str | None = None  # tells a branch whether the run's relative paths name the same files
 
     @staticmethod
     def write(job: Job, finished_step: int | None = None) -> None:
         total = job.work.parameter_count
         rest = total - job.config.embedding_parameters
         state = RunState(job.plan, job.plan_key, finished_step, parameters=total, non_embedding_parameters=rest)
-        write_json(job.folder / "run.json", asdict(state))
+        write_json(job.folder / "run.json", asdict(state) | {"cwd_hash": cwd_hash()})
 
     @staticmethod
     def read(out: Path) -> "RunState | None":

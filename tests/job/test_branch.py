@@ -121,6 +121,10 @@ def test_a_branch_from_another_folder_gets_its_parent_s_files_or_an_error(tmp_pa
     own = begin(tmp_path / "same", **branch).data
     assert begin(tmp_path / "streamed", streaming=True, **branch).data.streaming
 
+    added = write_text(tmp_path / "p1/data/b.txt", 300, seed=9)
+    assert begin(tmp_path / "grown", **branch).data.train_tokens > 1.5 * own.train_tokens
+    added.unlink()
+
     monkeypatch.chdir(tmp_path / "p2")
     for flags, flag in [
         ({}, "--data data"),

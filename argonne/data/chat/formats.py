@@ -17,6 +17,7 @@ from argonne.data.readers.base import File, Record, SkipCounter, format_of
 from argonne.data.readers.csv import parse_cell
 from argonne.data.readers.documents import read_records
 from argonne.data.readers.text import open_text
+from argonne.data.readers.token_files import is_token_file
 from argonne.errors import UserError
 
 _LISTS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
@@ -236,6 +237,8 @@ def _from_history(value: Any) -> list[Message]:
 def conversation_records(files: Sequence[File], skips: SkipCounter, reading: ReadOptions) -> Iterator[Record]:
     """Yield one record for each conversation in the files."""
     for file in files:
+        if is_token_file(file, reading):
+            raise UserError(f"{file} holds token ids, which mark no answers. To learn them all, use train --init-from.")
         file_format = format_of(file, reading.format)
         records = read_records(file, skips, reading)
         if file_format == "text":
