@@ -185,8 +185,8 @@ def test_a_row_trains_as_one_process(row, trainer):
     if "tasks" in row:
         assert column(out, "tasks")[6] == column(reference, "tasks")[6]
     if "log-layers" in row:
-        for found, expected in zip(column(out, "layers")[6], column(reference, "layers")[6], strict=True):
-            assert found == pytest.approx(expected, rel=2e-3 if "fp32" in row else 0.2)
+        for name, expected in column(reference, "layers")[6].items():
+            assert column(out, "layers")[6][name] == pytest.approx(expected, rel=2e-3 if "fp32" in row else 0.2), name
     if "keep-every" in row:
         assert 4 in list_checkpoints(out)
 
