@@ -18,10 +18,9 @@ from argonne.kernels.cross_entropy import can_fuse
 from argonne.kernels.experts import FusedGroupedLinear, FusedMoE, has_plain_gathers
 from argonne.kernels.fp8 import ALIGNMENT, Fp8Linear, GatheredFp8Linear
 from argonne.kernels.fused_linear import FusedLinear
-from argonne.kernels.swiglu import FusedSwiGLU, has_plain_swiglu
 from argonne.model.build import Materializer
 from argonne.model.experts import GroupedLinear, MoE
-from argonne.model.gpt import GPT, Block, SwiGLU
+from argonne.model.gpt import GPT, Block
 from argonne.model.losses import recomputation_contexts
 from argonne.model.parts import is_hooked, is_ours, is_stock
 from argonne.oom import oom_message
@@ -73,8 +72,6 @@ def apply_kernels(stage: Stage, plan: Plan) -> None:
     classes: dict[type, type] = {}
     if has_plain_gathers():
         classes[MoE] = FusedMoE
-    if not on_gpu and not plan.compile and has_plain_swiglu():
-        classes[SwiGLU] = FusedSwiGLU
     if not plan.fsdp:  # FSDP casts the weights and owns their gradients
         classes |= {nn.Linear: FusedLinear, GroupedLinear: FusedGroupedLinear}
     for module in list(_stock_modules(stage)):  # a kernel's class is not the model's own

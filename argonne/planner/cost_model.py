@@ -280,7 +280,7 @@ def _saved_per_token(config: ArgonneConfig, kind: Kind, plan: Plan) -> float:
         rotated = 0 if config.classic else itemsize + 8 * (config.qk_norm and itemsize == 2 and not plan.compile)
         smeared = itemsize * keys * (config.arch == "fast")
         return norm + (2 * itemsize + rotated) * (queries + keys) + smeared
-    swiglu = 4 if plan.on_gpu and not plan.compile else 3  # the compiler and the CPU's kernel recompute the SiLU
+    swiglu = 3 if plan.compile else 4  # the compiler recomputes the SiLU
     if kind == "mlp" and config.n_experts:  # each chosen expert's input, hidden states and output
         return (
             norm + config.experts_per_token * itemsize * (2 * n_embd + swiglu * config.mlp_width) + 8 * config.n_experts
