@@ -109,7 +109,7 @@ class Corpus(BatchSource):
         for source in self.sources:
             lines.append(f"{source.name} starts:")
             ids = next(source.train_ids(tokenizer))
-            ends = np.flatnonzero(ids[:-1] == tokenizer.end_id)[:_SHOWN_DOCUMENTS] + 1
+            ends = np.flatnonzero(ids[1:-1] == tokenizer.end_id)[:_SHOWN_DOCUMENTS] + 2
             for number, document in enumerate(np.split(ids, ends)[:_SHOWN_DOCUMENTS], 1):
                 text = tokenizer.decode(document[: 4 * _SHOWN_LINES * _SHOWN_CHARS]).strip().splitlines()
                 shown = [line if len(line) <= _SHOWN_CHARS else f"{line[:_SHOWN_CHARS]}…" for line in text]

@@ -40,6 +40,8 @@ def find_files(paths: Iterable[str | Path], reading: ReadOptions, split: str = "
     Of a folder or a glob that has splits, `split` is read.
     """
     items = list(map(str, paths))
+    if reading.version >= 3:  # a shell's glob also gives the indexes beside token files
+        items = [item for item in items if not is_side_file(Path(item))] or items
     if split == "train" and reading.version >= 3:
         _refuse_mixed_splits([Path(item).absolute() for item in items if not is_dataset(item)])
     found: dict[str, Path] = {}
@@ -106,6 +108,8 @@ def _expand(item: str, reading: ReadOptions, split: str) -> list[Path]:
 def _splits(item: str, reading: ReadOptions, notes: SkipCounter) -> dict[str, list[Path]]:
     """The data files of a file, a folder or a glob, by split."""
     path = os.path.expanduser(item)
+    if not os.path.exists(path) and os.path.exists(f"{path}.idx"):  # Megatron names its two files by their prefix
+        path += ".bin"
     root = Path(path)
     matches = [root]
     if not os.path.exists(path):

@@ -82,7 +82,9 @@ def read_token_file(
             )
         if len(ids) == BLOCK_TOKENS and not ids.any():  # nanoGPT allots the whole file before it fills it
             raise UserError(f"{file} has {len(ids):,} zeros at id {start:,}. Let the script that writes it finish.")
-        *documents, rest = np.split(ids.astype(np.uint32), np.flatnonzero(ids == tokenizer.end_id) + 1)
+        ends = np.flatnonzero(ids == tokenizer.end_id) + 1
+        ends = ends[start + ends > 1]  # llm.c's files begin with an end token, which is no document
+        *documents, rest = np.split(ids.astype(np.uint32), ends)
         for document in documents:
             yield document, start, True
             start += len(document)

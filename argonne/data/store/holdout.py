@@ -35,7 +35,8 @@ class Holdout:
         return np.frombuffer(base64.b64decode(self.left_out), "<u8")
 
     def leaving_out(self, hashes: np.ndarray) -> "Holdout":
-        joined = np.union1d(self.left_out_hashes, hashes)
+        has_text = hashes != hash_text(b"")  # an end token alone leaks nothing
+        joined = np.union1d(self.left_out_hashes, hashes[has_text])
         return replace(self, left_out=base64.b64encode(joined.tobytes()).decode())
 
     def holds_out(self, hashes: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from argonne.console import format_bytes, is_interactive, log, plural, throttled
+from argonne.console import format_bytes, format_duration, is_interactive, log, plural, throttled
 from argonne.data.readers.base import format_of
 from argonne.data.readers.documents import no_documents
 from argonne.data.store.cache import hash_files, load_or_build, require_unchanged, stamps_of
@@ -111,12 +111,12 @@ def _reported(
     width = np.dtype(id_type(tokenizer)).itemsize
     _, tokens = estimate_size(source.files, source.reading, tokenizer)
     size = width * tokens * sum(part.size for part in missing.values()) / max(1, sum(part.size for part in parts))
-    initial = _written_bytes(missing)
     fix = "Free some space, choose another --cache-dir or --store, or use --streaming."
-    require_space(folder, size - initial, "the token store", fix)
+    require_space(folder, size - _written_bytes(missing), "the token store", fix)
     name = source.name
-    if len(source.files) > 1:
-        formats = Counter(format_of(file, source.reading.format) for file in source.files)
+    files = dict.fromkeys(file for part in missing.values() for file in part.files)
+    if len(files) > 1:
+        formats = Counter(format_of(file, source.reading.format) for file in files)
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in formats.items())
         name += f" (files: {kinds})"
     if len(parts) > 1:
@@ -133,8 +133,7 @@ def _reported(
         finished.set()
         watcher.join()
     text_bytes = sum(TokenStore(place).manifest.counts.text_bytes for place in missing)
-    new_share = 1 - initial / max(1, _written_bytes(missing))
-    log(f"tokenized {format_bytes(text_bytes)} at {new_share * text_bytes / (time.monotonic() - began) / 1e6:.1f} MB/s")
+    log(f"tokenized {format_bytes(text_bytes)} in {format_duration(time.monotonic() - began)}")
 
 
 def _written_bytes(shards: dict[Path, Part]) -> int:

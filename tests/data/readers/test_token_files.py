@@ -121,6 +121,25 @@ def test_the_validation_file_beside_them_is_validated_on(tmp_path, write, name, 
     assert sorted(targets_of([batch for batch, _ in take(corpus, tokenizer, 30, block_size=100)])) == sorted(IDS)
 
 
+def test_an_end_token_that_opens_a_file_is_no_document_and_no_leak(tmp_path):
+    tokenizer = own_tokenizer()
+    files = [[tokenizer.end_id, *ids_of([f"{seed} a", f"{seed} b"], tokenizer)] for seed in range(3)]
+    for name, ids in zip(["train_0", "train_1", "val_0"], files, strict=True):
+        llmc(tmp_path / f"fineweb_{name}.bin", ids)
+    corpus, _ = prepare(tmp_path / "*.bin", using=tokenizer)
+    (source,) = corpus.sources
+    assert np.concatenate(list(source.train_ids(tokenizer))).tolist() == files[0] + files[1]
+    assert (source.store.manifest.counts.documents, corpus.duplicates, source.left_out) == (4, 0, 0)
+    assert "0 a" in corpus.preview(tokenizer).splitlines()[1]
+
+
+def test_token_files_may_be_named_with_their_indexes_or_by_megatron_s_prefix(tmp_path):
+    megatron(tmp_path / "a_text_document.bin", IDS)
+    datatrove(tmp_path / "b.ds", IDS)
+    for items in (sorted(tmp_path.glob("a_*")), sorted(tmp_path.glob("b.*")), [tmp_path / "a_text_document"]):
+        assert stored_ids(prepare(*items, using=wide_tokenizer())[0]) == IDS
+
+
 def test_a_stream_of_token_files_resumes_exactly(tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(token_files, "BLOCK_TOKENS", 33)
     corpus, tokenizer = prepare(bare(tmp_path / "a.bin", IDS), using=wide_tokenizer(), streaming=True)
