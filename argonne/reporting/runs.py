@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest, scan_log
 from argonne.errors import UserError
 from argonne.ownership import RESOLVED_SETTINGS, SETTINGS
 from argonne.planner.simulator import Span
+from argonne.plugin import split_args
 from argonne.reporting.migrations import parameters_of, val_text_of
 
 NOT_SET = "–"
@@ -242,7 +244,17 @@ def _text(entry: LogEntry, key: str) -> str:
 
 
 def _parse_settings(content: bytes) -> dict[str, Any]:
-    return {str(key): value for key, value in (yaml.safe_load(content) or {}).items()}
+    """Each of a plugin's arguments becomes a setting of its own, so that it can be swept."""
+    settings = {str(key): value for key, value in (yaml.safe_load(content) or {}).items()}
+    args = split_args(settings.pop("plugin_args", None) or ())
+    return settings | {f"plugin_args.{key}": _number_or_text(text) for key, text in args.items()}
+
+
+def _number_or_text(text: str) -> float | str:
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _parse_state(content: bytes) -> dict[str, Any]:

@@ -105,6 +105,7 @@ class Sweep:
 
     def findings(self) -> Iterator[str]:
         for name in self.swept:
+            flag = flag_name(name).replace(".", " ")
             places = defaultdict(list)
             for group in self.groups:
                 if name in group.edges:
@@ -112,7 +113,7 @@ class Sweep:
             for (value, edge), lines in places.items():
                 where = f" with {first_few(lines, 3, '; ')}" if len(lines) < len(self.lines(name)) else ""
                 yield (
-                    f"The best {flag_name(name)}{where} is {value}, at the grid's edge. It is the {edge} that was "
+                    f"The best {flag}{where} is {value}, at the grid's edge. It is the {edge} that was "
                     "tried, so a better one may lie beyond."
                 )
         unfinished = sum(run.status != "finished" for run in self.runs)
@@ -164,14 +165,20 @@ def _over_seeds(alone: list[Group], varied: list[str]) -> list[Group]:
 def _independent(groups: list[Group], varied: list[str]) -> list[str]:
     """The settings that don't follow from earlier ones, as the default lr does from the width.
 
-    config.yaml has each setting after those that it follows from, except that the width comes late.
+    config.yaml has each setting after those that it follows from, except that the width comes late. A plugin's
+    arguments go first, the most varied leading, so that the stock model is a point on their line.
     """
 
     def combinations(settings: list[str]) -> int:
         return len({tuple(map(group.setting, settings)) for group in groups})
 
+    def order(name: str) -> int:
+        if name.startswith("plugin_args."):
+            return -combinations([name])
+        return name != "n_embd"
+
     swept: list[str] = []
-    for name in sorted(varied, key=lambda name: name != "n_embd"):
+    for name in sorted(varied, key=order):
         if combinations([*swept, name]) > combinations(swept):
             swept.append(name)
     return swept

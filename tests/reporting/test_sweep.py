@@ -97,6 +97,18 @@ def test_a_grid_has_a_chart_for_each_swept_setting_and_none_for_what_follows_fro
     assert drawn == {"n_embd 128": {0: 1.55, 1: 1.5, 2: 1.6}, "n_embd 64": {0: 1.75, 1: 1.7, 2: 1.65}}
 
 
+def test_a_plugin_s_argument_is_swept_as_a_number_beside_the_stock_model(capsys):
+    folders = [write_run("stock", 3.4, plugin=None, plugin_args=[])]
+    for cap, loss in {"5": 3.3, "30": 3.2, "1e2": 3.0}.items():
+        folders.append(write_run(cap, loss, plugin="idea.py", plugin_args=["kind=tanh", f"cap={cap}"]))
+    sweep = sweep_of(*folders)
+    assert reported(capsys, *folders)["30"]["settings"]["plugin_args.cap"] == 30
+    assert next(sweep.findings()).startswith("The best --plugin-args cap is 100.0, at the grid's edge")
+    (chart,) = final_losses(sweep)
+    assert chart.frame.labels == ["–", "5", "30", "100.0"]
+    assert chart.lines[0].series.curve == {0: 1.7, 1: 1.65, 2: 1.6, 3: 1.5}
+
+
 def test_runs_are_ranked_only_within_one_hash_of_their_text(capsys):
     losses = {"a": (3.0, "one"), "b": (4.0, "one"), "c": (2.0, "two"), "d": (1.0, "two"), "leaky": (0.5, "three")}
     runs = reported(capsys, *(write_run(name, *result, val_data=["v.txt"]) for name, result in losses.items()))
