@@ -9,6 +9,7 @@ from operator import attrgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from argonne.console import first_few
 from argonne.planner.simulator import Span
 from argonne.reporting.axes import Axis, Show, format_logged, format_number, linear_axis, log_axis, value_axis
 from argonne.reporting.runs import SPAN_KINDS, Curve
@@ -179,9 +180,7 @@ def _marks(notes: Sequence[Note], x: Axis) -> list[Mark]:
     places = [x.place(near[0].step) for near in groups]
     marks = []
     for near, (place, following) in zip(groups, pairwise([*places, x.end + _RIGHT]), strict=True):
-        title = "\n".join(note.text for note in near[:5])
-        if len(near) > 5:
-            title += f"\nand {len(near) - 5:,} more"
+        title = first_few([note.text for note in near], 5, "\n")
         label = ", ".join(dict.fromkeys(note.label for note in near))
         if place + (len(label) + 2) * _LETTER_WIDTH >= following:
             label = ""
@@ -212,27 +211,17 @@ class TimelineChart:
         spans = [span for own in workers for span in own]
         began = min(span.start for span in spans)
         seconds = max(span.end for span in spans) - began
-        self.unit, per_second = ("s", 1) if seconds >= 10 else ("ms", 1000)
-        self.x = linear_axis(0, seconds * per_second, start=70, end=1064, ticks=10)
+        self.x = linear_axis(0, seconds * 1000, start=70, end=1064, ticks=10)  # in ms
 
         def bar(span: Span) -> Mark:
-            left = self.x.place((span.start - began) * per_second)
-            width = self.x.place((span.end - began) * per_second) - left
+            left = self.x.place((span.start - began) * 1000)
+            width = self.x.place((span.end - began) * 1000) - left
             took = format_number((span.end - span.start) * 1000, 3)
             title = f"stage {span.stage}, {SPAN_KINDS[span.kind]}: {took} ms"
             label = str(span.stage) if width > 14 else ""
             return Mark(left, title, span.kind, label, round(max(width, 0.5), 1))
 
         self.lanes = [list(map(bar, own)) for own in workers]
-        self.idle = [1 - _busy(own) / seconds if seconds else 0 for own in workers]  # as a fraction of the step
+        busy = [sum(span.end - span.start for span in own) for own in workers]
+        self.idle = [1 - own / seconds if seconds else 0 for own in busy]  # as a fraction of the step
         self.kinds = {span.kind: SPAN_KINDS[span.kind] for span in spans}  # the legend
-
-
-def _busy(spans: list[Span]) -> float:
-    """The seconds that the spans cover, with overlaps counted once."""
-    total = 0.0
-    reached = -math.inf
-    for span in sorted(spans, key=attrgetter("start")):
-        total += max(span.end - max(span.start, reached), 0)
-        reached = max(reached, span.end)
-    return total

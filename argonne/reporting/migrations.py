@@ -1,5 +1,6 @@
 """What releases 0.1.0 and 0.2.0 didn't record about a run, from what they did."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,14 @@ def val_text_of(settings: dict[str, Any]) -> str:
     names = ("val_data",) if is_whole else _CHOOSE_THE_TEXT
     values = [settings.get(name) or None for name in names]
     return xxhash.xxh3_64_hexdigest(ascii(values).encode())
+
+
+def with_gpus(state: dict[str, Any]) -> dict[str, Any]:
+    """run.json, with the `gpus` of its plan. Now each entry of the log has them."""
+    plan = state.get("plan", {})
+    if plan.get("device") == "cuda":
+        state["gpus"] = math.prod(float(plan.get(degree, 1)) for degree in ("pp", "dp", "tp", "cp"))
+    return state
 
 
 def parameters_of(folder: Path) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """What goes on the report's page: the ranking, a summary, charts, timelines, settings, events and samples."""
 
+import math
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -56,10 +57,9 @@ def render_page(sweep: Sweep) -> str:
 
 def _steps_to_show(steps: list[int], runs: Sequence[Run]) -> list[int]:
     """Of the steps that have samples, some that are evenly spread and each run's last, newest first."""
-    count = min(len(steps), MOST_SAMPLED_STEPS)
-    chosen = {steps[index * (len(steps) - 1) // max(count - 1, 1)] for index in range(count)}
-    chosen |= {max(run.samples) for run in runs if run.samples}
-    return sorted(chosen, reverse=True)
+    stride = math.ceil(len(steps) / MOST_SAMPLED_STEPS) or 1
+    lasts = {max(run.samples) for run in runs if run.samples}
+    return sorted({*steps[::stride], *lasts}, reverse=True)
 
 
 def _printable(value: Any) -> Any:

@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 import yaml
 
 from argonne.checkpoint.logs import TIMELINE_FORMAT, LogEntry, latest, scan_log
+from argonne.console import plural
 from argonne.errors import UserError
 from argonne.ownership import RESOLVED_SETTINGS, SETTINGS
 from argonne.planner.simulator import Span
 from argonne.plugin import split_args
-from argonne.reporting.migrations import parameters_of, val_text_of
+from argonne.reporting.migrations import parameters_of, val_text_of, with_gpus
 
 NOT_SET = "–"
 SPAN_KINDS = {"forward": "forward", "backward": "backward", "weights": "weight gradients"}
 
 _FILES = ("metrics.jsonl", "events.jsonl", "samples.jsonl", "config.yaml")
-_JOINED = ("loss", "loss_max", "val_loss", "val_bpb", "lr", "grad_norm", "grad_norm_max")
+_NOT_INHERITED = ("tokens_per_s", "peak_memory")  # a branch may run on another machine
 _LARGEST = 1e100  # beyond this a value counts as infinite, so that an axis's arithmetic can't overflow
 
 
@@ -98,10 +99,10 @@ class Run:
             self.samples[entry["step"]][_text(entry, "prompt")] = _text(entry, "text")
 
         settings = RESOLVED_SETTINGS if (folder / RESOLVED_SETTINGS).exists() else SETTINGS
-        self.settings = self._read_file(settings, _parse_settings, "it is not a YAML mapping") or {}
+        self.settings = self._read_file(settings, _parse_settings) or {}
         self.text = _text(latest(inherited + entries), "val_text") or val_text_of(self.settings)
         self.timeline = self._read_file("timeline.json", _parse_timeline)
-        self._state = self._read_file("run.json", _parse_state) or {}
+        self._state = self._read_file("run.json", lambda content: with_gpus(json.loads(content))) or {}
         self._add_costs()
 
     @property
@@ -123,7 +124,7 @@ class Run:
     def join_to_parent(self, others: Sequence["Run"]) -> None:
         """Start a branch's curves where they leave its parent's, or at step 0 if no other run shows that part."""
         for key, joined in self._parent.items():
-            if key not in _JOINED and not key.startswith(("sources/", "tasks/", "layers/")):
+            if key in _NOT_INHERITED:
                 continue
             end = max(joined.items())
             if any(end in other.curves[key].items() for other in others):
@@ -167,21 +168,20 @@ class Run:
     def _read_log(self, name: str) -> list[LogEntry]:
         entries, damaged = scan_log(self.folder / name)
         if damaged:
-            where = f"line {damaged[0]}" if len(damaged) == 1 else f"{len(damaged)} lines, from line {damaged[0]} on"
-            self.problems.append(f"{name}: left out {where}, where a JSON object with a step was expected")
+            lines = plural(len(damaged), "line")
+            self.problems.append(f"{name}: left out {lines} with no JSON object and step, from line {damaged[0]} on")
         return entries
 
-    def _read_file(self, name: str, parse: Callable[[bytes], Any], damage: str = "it is damaged") -> Any:
+    def _read_file(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         """Returns None if the file is missing, or can't be parsed."""
         try:
             return parse((self.folder / name).read_bytes())
         except FileNotFoundError:
-            return None
-        except UserError as error:
-            damage = str(error)
-        except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
             pass
-        self.problems.append(f"{name}: left out, because {damage}")
+        except UserError as error:
+            self.problems.append(f"{name}: left out, because {error}")
+        except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
+            self.problems.append(f"{name}: left out, because it is damaged")
         return None
 
 
@@ -255,15 +255,6 @@ def _number_or_text(text: str) -> float | str:
         with suppress(ValueError):
             return kind(text)
     return text
-
-
-def _parse_state(content: bytes) -> dict[str, Any]:
-    """run.json, with the `gpus` of its plan."""
-    state = json.loads(content)
-    plan = state.get("plan", {})
-    if plan.get("device") == "cuda":
-        state["gpus"] = math.prod(float(plan.get(degree, 1)) for degree in ("pp", "dp", "tp", "cp"))
-    return state
 
 
 def _parse_timeline(content: bytes) -> tuple[int, list[list[Span]]] | None:

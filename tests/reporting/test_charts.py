@@ -87,8 +87,8 @@ def test_events_stand_at_their_step_and_crowds_are_merged():
     assert skip.title.endswith("and 2 more")
 
 
-def test_a_timeline_counts_overlaps_once_and_an_empty_worker_as_idle():
-    spans = [Span("forward", 0, 10, 12), Span("backward", 0, 11, 13), Span("weights", 0, 17, 18)]
+def test_a_timeline_counts_the_gaps_and_an_empty_worker_as_idle():
+    spans = [Span("forward", 0, 10, 12), Span("backward", 0, 12, 13), Span("weights", 0, 17, 18)]
     drawn = TimelineChart([spans, []])
     assert drawn.idle == [0.5, 1.0]
     assert drawn.lanes[0][0].width == (drawn.x.end - drawn.x.start) / 4

@@ -197,10 +197,14 @@ def test_files_saved_on_windows_give_the_same_page(folder):
 @pytest.mark.parametrize(
     ("name", "text", "problem"),
     [
-        ("metrics.jsonl", '{"step": 1, "lo\n{"step": 2, "loss": 1}\n', "left out line 1,"),
-        ("events.jsonl", '\n[1]\n{"event": "stop"}\n', "left out 2 lines, from line 2 on"),
-        ("config.yaml", "lr: [", "YAML mapping"),
-        ("config.yaml", "lr: !!python/name:os.getcwd", "YAML mapping"),
+        (
+            "metrics.jsonl",
+            '{"step": 1, "lo\n{"step": 2, "loss": 1}\n',
+            "left out 1 line with no JSON",
+        ),
+        ("events.jsonl", '\n[1]\n{"event": "stop"}\n', "2 lines with no JSON object and step, from line 2 on"),
+        ("config.yaml", "lr: [", "damaged"),
+        ("config.yaml", "lr: !!python/name:os.getcwd", "damaged"),
         ("timeline.json", '{"format": 1, "step": 3, "work', "damaged"),
         ("timeline.json", '{"format": 1, "step": 3, "workers": [[{"kind": "forward"}]]}', "damaged"),
         ("timeline.json", (FIXTURE / "timeline.json").read_text().replace('"weights"', json.dumps(MARKUP)), "damaged"),
@@ -233,8 +237,8 @@ def test_long_lists_are_cut_and_say_so(folder):
     append(folder / "samples.jsonl", *({"step": step, "prompt": "", "text": "more"} for step in range(31, 1029)))
     append(folder / "events.jsonl", *({"step": step, "event": "skip"} for step in range(31, 1029)))
     page = report(folder)
-    assert page.rows[-30] == ["1,028", "more"] and page.rows[-1][0] == "20"
-    assert "marked. 30 of 1,000 steps; samples.jsonl has them all" in page.texts
+    assert page.rows[-31] == ["1,028", "more"] and page.rows[-1][0] == "20"
+    assert "marked. 31 of 1,000 steps; samples.jsonl has them all" in page.texts
     assert "The latest 200 of 1,000; events.jsonl has them all" in page.texts
 
 
