@@ -64,7 +64,10 @@ def test_a_packed_document_has_the_logits_that_it_has_alone():
 def test_transformers_gives_our_logits_and_we_load_the_folder_without_running_its_code(form, tmp_path):
     model = random_model("qwen3", arch="fast", **FORMS[form])
     write_folder(model, tmp_path)
-    assert_logits(in_transformers(tmp_path)(IDS).logits, logits_of(model))
+    theirs = in_transformers(tmp_path)
+    assert_logits(theirs(IDS).logits, logits_of(model))
+    with pytest.raises(ValueError, match="no hidden states"):
+        theirs(IDS, output_hidden_states=True)
 
     for path in tmp_path.glob("*.py"):
         path.write_text("raise SystemExit('it was run')")

@@ -68,6 +68,8 @@ class ArgonneGPTForCausalLM(PreTrainedModel, GenerationMixin):
         past_key_values: Any = None,  # the cache's name in the first releases of transformers 5
         **options: Any,
     ) -> Any:
+        if options.get("output_hidden_states") or options.get("output_attentions"):
+            raise ValueError("this model returns no hidden states or attentions. Hook the modules of `model.model`.")
         cache = past_key_values if cache is None else cache
         if use_cache and cache is None:
             cache = DynamicCache()
