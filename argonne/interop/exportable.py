@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -20,7 +21,7 @@ from argonne.interop.families import hf_family
 from argonne.interop.hf_weights import describe_mismatch
 from argonne.interop.saved_model import LazyWeights, SavedModel
 from argonne.model.build import Materializer, build_model, edited_parts, stored_tensors
-from argonne.model.config import EMBEDDING, HEAD
+from argonne.model.config import EMBEDDING, HEAD, ArgonneConfig
 from argonne.model.edit import stock_name, training_only_names
 from argonne.model.gpt import GPT
 from argonne.model.noise import has_stock_source, random_ids
@@ -33,6 +34,18 @@ _KEEP = "To keep it, save its state_dict() with torch.save, or write a folder wi
 
 class NoEquivalent(UserError):
     """The model's tensors or its code differ from its Hugging Face family's."""
+
+
+class Contents(NamedTuple):
+    """What goes into a Hugging Face folder."""
+
+    config: ArgonneConfig
+    values: dict[str, Any]  # of config.json
+    weights: Mapping[str, Tensor]  # by their names in the folder
+    meta: Mapping[str, Tensor]  # the same, on the meta device
+    code: Mapping[str, str] = {}  # each Python file's text, by its name
+    card_rows: Mapping[str, Any] = {}  # what a plugin adds to the model card, or changes
+    buffers: Collection[str] = ()  # which keep their dtype
 
 
 @torch.no_grad()

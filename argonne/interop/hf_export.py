@@ -6,7 +6,6 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -22,6 +21,7 @@ from argonne.errors import UserError
 from argonne.files import read_json, write_json
 from argonne.interop.code_copy import copy_code
 from argonne.interop.exportable import (
+    Contents,
     begin_writing,
     cast,
     check_exportable,
@@ -34,20 +34,10 @@ from argonne.interop.hf_config import to_hf_config
 from argonne.interop.hf_weights import hf_sources, to_hf_weights
 from argonne.interop.model_card import MARK, CardFacts, model_card
 from argonne.interop.saved_model import SavedModel, fold_embedding_norm
-from argonne.interop.with_code import Edited, Entry, config_values
-from argonne.model.config import ArgonneConfig
+from argonne.interop.with_code import Entry, config_values
 from argonne.ownership import REPLACED, WEIGHTS_AND_CODE, belongs_to_run, is_export
 
 SHARD_BYTES = 2 * 10**9  # an export holds one shard in memory, and one tensor more
-
-
-class _Contents(NamedTuple):
-    config: ArgonneConfig
-    values: dict[str, Any]  # of config.json
-    weights: Mapping[str, Tensor]  # by their names in the folder
-    meta: Mapping[str, Tensor]  # the same, on the meta device
-    code: Mapping[str, str]  # each Python file's text, by its name
-    edit: dict[str, Any]  # rows for the model card
 
 
 def write_folder(
@@ -57,7 +47,7 @@ def write_folder(
     dtype: torch.dtype | None = None,
     facts: CardFacts | None = None,
     run: Path | None = None,
-    edited: Edited | None = None,
+    edited: Contents | None = None,
 ) -> dict[str, Path | bytes]:
     """Export to `folder`, replacing any model there and keeping its other files. Returns the export's files.
 
@@ -73,8 +63,8 @@ def write_folder(
     staging = parent / f".{folder.name}.{os.getpid()}{files.TEMPORARY}"
     try:
         with failures_reported(folder):
-            contents = _edited_contents(edited) if edited else _contents(fold_embedding_norm(model))
-            uncast = edited.buffers if edited else ()
+            contents = edited or _contents(fold_embedding_norm(model))
+            uncast = contents.buffers
             meta = {name: tensor if name in uncast else tensor.to(dtype) for name, tensor in contents.meta.items()}
             begin_writing(folder, sum(tensor.nbytes for tensor in meta.values()))
             staging.mkdir(parents=True, exist_ok=True)
@@ -102,35 +92,22 @@ def _check_destination(folder: Path, run: Path | None) -> None:
         raise UserError(f"{folder} has a config.json that is not a model's, and it would be lost. Give another folder.")
 
 
-def _contents(model: SavedModel) -> _Contents:
+def _contents(model: SavedModel) -> Contents:
     config = model.config
     ours = check_exportable(model)
     meta = {theirs: ours[source.names[0]].new_empty(source.shape) for theirs, source in hf_sources(config).items()}
     weights = to_hf_weights(config, model.weights)
     if config.arch == "fast":
-        return _Contents(config, config_values(Entry(config)), weights, meta, copy_code(None), {})
-    return _Contents(config, to_hf_config(config), weights, meta, {}, {})
-
-
-def _edited_contents(edited: Edited) -> _Contents:
-    entry = edited.entry
-    assert entry.plugin
-    meta = {name: tensor.to("meta") for name, tensor in edited.weights.items()}
-    rows = {
-        "Parameters": sum(tensor.numel() for name, tensor in meta.items() if name not in edited.buffers),
-        "Edited by": [entry.plugin.name, *entry.plugin.args],
-        "Causal": None if edited.causal else "No. It reads later tokens, so its scores are not a language model's",
-    }
-    return _Contents(entry.config, config_values(entry), edited.weights, meta, edited.code, rows)
+        return Contents(config, config_values(Entry(config)), weights, meta, copy_code(None))
+    return Contents(config, to_hf_config(config), weights, meta)
 
 
 def _write_metadata(
-    contents: _Contents, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype, facts: CardFacts | None
+    contents: Contents, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype, facts: CardFacts | None
 ) -> None:
     """Write config.json, any code, the tokenizer and the model card."""
-    values = dict(contents.values)
     stored_as = str(dtype).removeprefix("torch.")
-    values |= {"dtype": stored_as, "torch_dtype": stored_as}  # for transformers 5 and 4
+    values = contents.values | {"dtype": stored_as, "torch_dtype": stored_as}  # for transformers 5 and 4
     values |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # the defaults are another tokenizer's
     if tokenizer:
         save_tokenizer(tokenizer, folder)
@@ -145,7 +122,7 @@ def _write_metadata(
     write_json(folder / "config.json", values)
     for name, text in contents.code.items():
         (folder / name).write_text(text, encoding="utf-8")
-    card = model_card(contents.config, stored_as, tokenizer is not None, facts, contents.edit)
+    card = model_card(contents.config, stored_as, tokenizer is not None, facts, contents.card_rows)
     (folder / "README.md").write_text(card, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # safetensors leaves its files private, whatever the umask
         shutil.copymode(folder / "config.json", path)

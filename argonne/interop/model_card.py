@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -16,7 +17,7 @@ MARK = "<!-- Written by Argonne. Remove this line to keep your edits when the mo
 
 # A card may be published, so it shows these settings and no others, and no path on the user's machine.
 _SETTINGS = (
-    *("preset", "steps", "epochs", "tokens", "batch_size", "optimizer", "lr", "lr_schedule", "warmup_steps"),
+    *("data", "preset", "steps", "epochs", "tokens", "batch_size", "optimizer", "lr", "lr_schedule", "warmup_steps"),
     *("weight_decay", "dropout", "precision", "seed", "pp", "dp", "tp", "cp", "ep"),
     *("lora_rank", "lora_alpha", "quantize", "unfreeze"),
 )
@@ -52,7 +53,7 @@ class CardFacts:
 
 
 def model_card(
-    config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: CardFacts | None, edit: dict[str, Any]
+    config: ArgonneConfig, dtype: str, has_tokenizer: bool, facts: CardFacts | None, edit: Mapping[str, Any]
 ) -> str:
     """`edit` has the rows that a plugin adds to the model's table, or changes."""
     facts = facts or CardFacts({}, {})
@@ -75,10 +76,12 @@ def model_card(
         "Stored as": dtype,
         "Started from": base,
         "Average of": _file_names(facts.averaged),
-    } | edit
+        **edit,
+    }
     has_code = config.arch == "fast" or edit
     training = {name: facts.settings.get(name) for name in _SETTINGS}
-    training["unfreeze"] = [_name_if_file(str(item)) for item in training["unfreeze"] or ()]
+    for name in ("data", "unfreeze"):
+        training[name] = _file_names(training[name] or ())
     usage = _USAGE.format(", trust_remote_code=True" if has_code else "")
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -87,23 +90,18 @@ def model_card(
         _WITH_CODE if has_code else _STOCK.format(hf_family(config).class_name),
         usage if has_tokenizer else "It was saved without a tokenizer.",
         _table("Model", shape),
-        _table("Training", {"data": _file_names(facts.settings.get("data"))} | training),
+        _table("Training", training),
         _table("Results", {label: facts.metrics.get(name) for name, label in _METRICS.items()}),
     ]
     return "\n\n".join(section for section in sections if section) + "\n"
 
 
-def _file_names(data: Any) -> str | None:
-    names = [PurePath(str(item)).name or str(item) for item in ([data] if isinstance(data, str) else data or [])]
-    return first_few(names, 10) or None
-
-
-def _name_if_file(pattern: str) -> str:
-    return PurePath(pattern).name if pattern.lower().endswith((".yaml", ".yml")) else pattern
+def _file_names(paths: Iterable[str]) -> str:
+    return first_few([PurePath(path).name for path in paths], 10)
 
 
 def _table(title: str, values: dict[str, Any]) -> str:
-    rows = [f"| {_cell(name)} | {_cell(value)} |" for name, value in values.items() if value not in (None, [], ())]
+    rows = [f"| {_cell(name)} | {_cell(value)} |" for name, value in values.items() if value not in (None, "")]
     return "\n".join([f"## {title}", "", "| | |", "|---|---|", *rows]) if rows else ""
 
 
@@ -113,6 +111,6 @@ def _cell(value: Any) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:.5g}"
-    text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     text = " ".join(printable(text).encode(errors="replace").decode().split())
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

@@ -1,6 +1,5 @@
 """Uploading to the Hugging Face Hub: a finished model at once, and checkpoints in the background."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import huggingface_hub as hub
 from huggingface_hub import constants, utils
 
-from argonne.console import first_few, is_interactive, log, warn
+from argonne.console import is_interactive, log, warn
 from argonne.data.tokenizer.files import TOKENIZER_FILES
 from argonne.errors import ArgonneError, UserError
 from argonne.files import read_json, write_json
@@ -51,10 +50,6 @@ def push_folder(folder: Path, repo: str, message: str, private: bool = True, wri
     }
     if not any(name.endswith(".safetensors") for name in files):
         raise UserError(f"{folder} holds no model to push. Write one with `argonne export`.")
-    # `export --out` may name a folder that holds other things, which are not ours to publish.
-    pushed = {name.partition("/")[0] for name in files}
-    if others := sorted(set(os.listdir(folder)) - pushed):
-        log(f"Not part of the model, so not pushed: {first_few(others, 5)}")
     return _push(repo, files, _MODEL_FILES, message, private)
 
 

@@ -13,11 +13,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
 from argonne.interop.code_copy import MODELING_MODULE, copy_code, copy_name
+from argonne.interop.exportable import Contents
 from argonne.interop.hf_weights import LazyTensor, check_weights
 from argonne.interop.rebuild import first_names
 from argonne.interop.saved_model import LazyWeights, SavedModel
@@ -45,17 +45,6 @@ class Entry:
     keywords: str = "{}"  # for edit_model, as a Python literal
     renamed: dict[str, str] = field(default_factory=dict)  # a checkpoint's name for a tensor, where it has another
     format: int = FORMAT
-
-
-@dataclass(frozen=True)
-class Edited:
-    """An edited model, as its export has it."""
-
-    entry: Entry
-    weights: Mapping[str, Tensor]
-    buffers: set[str]  # which keep their dtype
-    code: dict[str, str]
-    causal: bool
 
 
 def config_values(entry: Entry) -> dict[str, Any]:
@@ -99,7 +88,7 @@ def open_with_code(
     return SavedModel(entry.config, weights, tokenizer, entry.seed, entry.plugin)
 
 
-def prepare_edited(model: GPT, saved: SavedModel, plugin: Plugin) -> Edited:
+def prepare_edited(model: GPT, saved: SavedModel, plugin: Plugin) -> Contents:
     """`model` is `saved` as `plugin` has built it. It is refused unless the copied code gives its logits."""
     then = saved.plugin or plugin.record()
     edit: Any = plugin.unbound.edit_model
@@ -118,8 +107,14 @@ def prepare_edited(model: GPT, saved: SavedModel, plugin: Plugin) -> Edited:
     code = copy_code(plugin)
     _require_same_logits(model, entry, code)
     weights = LazyWeights({name: tensor.detach().contiguous for name, tensor in tensors.items()})
+    meta = {name: tensor.to("meta") for name, tensor in tensors.items()}
     buffers = {_PREFIX + name for name, _ in model.named_buffers()}
-    return Edited(entry, weights, buffers, code, model.causal)
+    rows = {
+        "Parameters": sum(tensor.numel() for name, tensor in tensors.items() if name not in buffers),
+        "Edited by": [record.name, *args],
+        "Causal": None if model.causal else "No. It reads later tokens, so its scores are not a language model's",
+    }
+    return Contents(saved.config, config_values(entry), weights, meta, code, rows, buffers)
 
 
 def _without_folders(text: str) -> str:

@@ -114,10 +114,9 @@ def test_a_model_arrives_whole_in_one_quiet_commit(hub, tmp_path, capfd, name):
     assert capfd.readouterr() == ("", "")
 
 
-def test_other_files_in_the_folder_are_not_published(hub, tmp_path, capsys):
+def test_other_files_in_the_folder_are_not_published(hub, tmp_path):
     push_folder(write(tmp_path, MODEL | {"notes.txt": b"private", "old/config.json": b"{}"}), "ada/tiny", "Step 1")
     assert stored(hub) == MODEL
-    assert "not pushed: notes.txt, old" in capsys.readouterr().err
 
 
 def test_a_push_removes_the_last_model_and_nothing_else(hub, tmp_path):
