@@ -231,10 +231,11 @@ def _curves_of(entries: list[LogEntry]) -> dict[str, Curve]:
 def _require_run(folder: Path) -> None:
     if any((folder / name).exists() for name in _FILES):
         return
-    nearby = [path.parent for path in sorted(folder.glob("*/metrics.jsonl"))]
-    if (folder.parent / "metrics.jsonl").exists() and folder.exists():
-        nearby = [folder.parent]
-    fix = f"Did you mean {' '.join(map(str, nearby[:3]))}?" if nearby else "Give the folder that was train's --out."
+    fix = "Give the folder that was train's --out."
+    if any(folder.glob("*/metrics.jsonl")):
+        fix = f"For the runs in it, give {folder}/*/"
+    elif (folder.parent / "metrics.jsonl").exists() and folder.exists():
+        fix = f"Did you mean {folder.parent}?"
     cause = "is not a run's folder: it has no metrics.jsonl" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {cause}. {fix}")
 

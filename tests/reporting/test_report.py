@@ -277,7 +277,7 @@ def test_any_metrics_give_a_drawable_page(tmp_path_factory, rows):
     [
         ([], "at least one"),
         (["nowhere"], "nowhere does not exist"),
-        (["."], "not a run's folder.*Did you mean tiny"),
+        (["."], r"not a run's folder.*give \./\*/"),
         (["tiny/metrics.jsonl"], "not a run's folder.*Did you mean tiny"),
         (["tiny", "--out", "tiny"], "an HTML file"),
         (["tiny", "--out", "tiny/metrics.jsonl"], "an HTML file"),
