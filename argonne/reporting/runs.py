@@ -3,7 +3,7 @@
 import json
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -103,6 +103,7 @@ class Run:
         self.text = _text(latest(inherited + entries), "val_text") or val_text_of(self.settings)
         self.timeline = self._read_file("timeline.json", _parse_timeline)
         self._state = self._read_file("run.json", lambda content: with_gpus(json.loads(content))) or {}
+        self.plugin_hash = _text(self._state, "plugin_hash")
         self._add_costs()
 
     @property
@@ -185,6 +186,15 @@ class Run:
         return None
 
 
+def _tell_plugins_apart(runs: list[Run]) -> None:
+    """A plugin that was edited between two runs is another setting, though its path is the same."""
+    versions = {(run.setting("plugin"), run.plugin_hash) for run in runs if run.plugin_hash}
+    counts = Counter(name for name, _ in versions)
+    for run in runs:
+        if run.plugin_hash and counts[run.setting("plugin")] > 1:
+            run.settings["plugin"] = f"{run.setting('plugin')} ({run.plugin_hash[:8]})"
+
+
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """Read each folder once. A run's name is the shortest end of its path that is unique among them."""
     given = {folder.resolve(): folder for folder in folders}
@@ -195,6 +205,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             while any(other != path and other.parts[-depth:] == path.parts[-depth:] for other in given):
                 depth += 1
             runs.append(Run(folder, str(Path(*path.parts[-depth:]))))
+        _tell_plugins_apart(runs)
         for run in runs:
             run.join_to_parent([other for other in runs if other is not run])
             run.count_parameters()

@@ -161,13 +161,15 @@ class RunState:
     parameters: int | None = None  # these two are for the report
     non_embedding_parameters: int | None = None
     cwd_hash: str | None = None  # tells a branch whether the run's relative paths name the same files
+    plugin_hash: str | None = None  # tells the report of an edit to the plugin between two runs
 
     @staticmethod
     def write(job: Job, finished_step: int | None = None) -> None:
         total = job.work.parameter_count
         rest = total - job.config.embedding_parameters
         state = RunState(job.plan, job.plan_key, finished_step, parameters=total, non_embedding_parameters=rest)
-        write_json(job.folder / "run.json", asdict(state) | {"cwd_hash": cwd_hash()})
+        hashes = {"cwd_hash": cwd_hash(), "plugin_hash": job.plugin and job.plugin.record().digest}
+        write_json(job.folder / "run.json", asdict(state) | hashes)
 
     @staticmethod
     def read(out: Path) -> "RunState | None":

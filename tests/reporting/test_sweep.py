@@ -11,6 +11,7 @@ from argonne.reporting.plots import Plots, final_losses
 from argonne.reporting.runs import Curve, read_runs
 from argonne.reporting.sweep import Sweep
 from tests.reporting.sweeps import write_grid, write_run
+from tests.runs import train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -107,6 +108,18 @@ def test_a_plugin_s_argument_is_swept_as_a_number_beside_the_stock_model(capsys)
     (chart,) = final_losses(sweep)
     assert chart.frame.labels == ["–", "5", "30", "100.0"]
     assert chart.lines[0].series.curve == {0: 1.7, 1: 1.65, 2: 1.6, 3: 1.5}
+
+
+@pytest.mark.slow
+def test_runs_from_before_and_after_an_edit_to_their_plugin_are_not_seeds_of_one_experiment(story):
+    for seed, momentum in enumerate([0.9, 0.9, 0.5]):
+        Path("idea.py").write_text(
+            "import torch\n\ndef make_optimizer(named_parameters, lr):\n"
+            f"    return torch.optim.SGD(named_parameters, lr, {momentum})\n"
+        )
+        train(story, f"run{seed}", plugin="idea.py", seed=seed, steps=1)
+    groups = sweep_of("run0", "run1", "run2").groups
+    assert sorted(sorted(run.name for run in group.runs) for group in groups) == [["run0", "run1"], ["run2"]]
 
 
 def test_runs_are_ranked_only_within_one_hash_of_their_text(capsys):
