@@ -106,7 +106,7 @@ def with_untrained_tokens(tuning: Tuning, model: "SavedModel", data: Conversatio
     head = EMBEDDING if model.config.tie_embeddings else HEAD
     if tuning.trains(head):
         return tuning
-    ids = untrained_tokens(model.weights[head], data.labelled_ids(tokenizer))
+    ids = untrained_tokens(model.weights[head], data.labelled_ids())
     if ids:
         shown = " ".join(repr(tokenizer.decode([id_])) for id_ in ids[:5]) + " ..." * (len(ids) > 5)
         count = plural(len(ids), "token")

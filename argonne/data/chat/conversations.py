@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from typing import Literal
 
 import numpy as np
@@ -13,8 +12,14 @@ from argonne.data.chat import migrations
 from argonne.data.chat.duplicates import without_duplicates
 from argonne.data.chat.labels import Example
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.store import TEXTS, ChatDataset, ExampleManifest, ExampleStore, PackedSequences
-from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, describe_dropped, tokenize_conversations
+from argonne.data.chat.store import TEXTS, ChatDataset, ExampleManifest, ExampleStore
+from argonne.data.chat.tokenize import (
+    ExampleSettings,
+    chat_tokenizer,
+    describe_dropped,
+    today_for,
+    tokenize_conversations,
+)
 from argonne.data.loader import BatchSource, val_caps
 from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.store.cache import digest_of
@@ -61,10 +66,9 @@ class Conversations(BatchSource):
         """The input tokens of the longest conversation that is trained on."""
         return max(int(source.store.table["length"][source.trained()].max()) for source in self.sources) - 1
 
-    def labelled_ids(self, tokenizer: Tokenizer) -> list[int]:
+    def labelled_ids(self) -> list[int]:
         """Every token that is a label in the files of `--data`."""
-        counts = sum(source.store.label_counts(tokenizer.vocab_size) for source in self.sources)
-        return np.flatnonzero(counts).tolist()
+        return sorted({id_ for source in self.sources for id_ in source.store.labelled_ids()})
 
     def describe(self) -> str:
         examples = sum(source.training.examples for source in self.sources)
@@ -130,8 +134,7 @@ class Conversations(BatchSource):
             for other in self.sources:
                 if other is not source:
                     chosen = chosen[~np.isin(store.table["hash"][chosen], other.store.table["hash"][other.trained()])]
-        packed = PackedSequences(store, chosen, block_size)
-        return (packed[index] for index in range(len(packed)))
+        return map(store.examples, store.packed(chosen, block_size))
 
 
 def describe_losses(manifest: ExampleManifest) -> str:
@@ -164,11 +167,10 @@ def prepare_conversations(
     _check(data, chat)
     version = known.version if known else version
     tokenizer = chat_tokenizer(tokenizer, chat, resumed=known is not None, must_stop=version >= 3)
-    today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
     ancestor = parent or known
     released_hash = ancestor.released_hash if ancestor else version < 3
     data = with_validation_splits(data, known, version)
-    day = known.date if known else today
+    day = known.date if known else today_for(tokenizer)
     settings = ExampleSettings(tokenizer, chat, ReadOptions(version=version), block_size, day, released_hash)
 
     stores = _stores(settings, data, known.sources if known else (), validation=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from argonne.data.chat.store import IDS, LABELS, TABLE, UNUSED, ExampleManifest, ExampleStore
+from argonne.data.chat.store import TABLE, UNUSED, ExampleManifest, ExampleStore, append_examples
 from argonne.data.loader import batched
 from argonne.data.store.base import FILES, StoreWriter
 from argonne.data.store.duplicates import Repeats, drop_repeats, find_repeats
@@ -36,8 +36,7 @@ def _copy(store: ExampleStore, repeats: Repeats, folder: Path) -> ExampleManifes
     entries = store.memmap(TABLE)[kept]
     writer = StoreWriter(folder, replace(manifest, examples=0, tokens=0).arrays())
     for examples in batched(map(store.example, kept), 1024):
-        writer.append(IDS, np.concatenate([example.ids for example in examples]))
-        writer.append(LABELS, np.concatenate([example.labelled for example in examples]))
+        append_examples(writer, examples)
     writer.append(TABLE, entries)
     write_json(folder / FILES, store.files | {"starts": np.searchsorted(kept, store.files["starts"]).tolist()})
     (folder / UNUSED).write_text("\n".join(store.unused()), encoding="utf-8")

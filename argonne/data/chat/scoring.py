@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date
 from itertools import islice
 
 from argonne.batch import Batch
@@ -11,7 +10,7 @@ from argonne.console import log, plural
 from argonne.data.chat.conversations import Conversations, describe_losses, val_source
 from argonne.data.chat.formats import Columns, conversation_records, recognise
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, tokenize_conversations
+from argonne.data.chat.tokenize import ExampleSettings, chat_tokenizer, today_for, tokenize_conversations
 from argonne.data.options import DATA_VERSION, DataOptions
 from argonne.data.readers.base import SkipCounter, format_of
 from argonne.data.store.inputs import Input, find_inputs
@@ -48,8 +47,7 @@ def conversation_batches(
     """Batches of an item's conversations, labelled and packed as a fine-tune's validation is."""
     item = _find(data)
     tokenizer = chat_tokenizer(tokenizer, chat)
-    today = date.today().isoformat() if "strftime_now" in (tokenizer.chat_template or "") else None
-    settings = ExampleSettings(tokenizer, chat, item.reading, block_size, today)
+    settings = ExampleSettings(tokenizer, chat, item.reading, block_size, today_for(tokenizer))
     store = tokenize_conversations(item.name, item.files, settings, cache_folder(data.cache_dir))
     log(f"{item.name}: {plural(store.manifest.examples, 'conversation')}, {describe_losses(store.manifest)}")
     source = val_source(item.name, store, data.eval_tokens or sys.maxsize, DATA_VERSION)

@@ -4,15 +4,15 @@ The field names of `ExampleManifest`, `Split` and `ChatDataset` are stored forma
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
 
 from argonne.data.chat.labels import Example
-from argonne.data.loader import Cursor, Dataset, Row, shuffled_epochs
-from argonne.data.store.base import Arrays, IndexedStore
+from argonne.data.loader import Cursor, Dataset, Row, Rows, shuffled_epochs
+from argonne.data.store.base import Arrays, IndexedStore, StoreWriter
 from argonne.data.store.holdout import Holdout
 from argonne.data.tokenizer import Tokenizer
 from argonne.errors import UserError
@@ -84,17 +84,28 @@ class ExampleStore(IndexedStore[ExampleManifest]):
         start, end = starts[index : index + 2]
         return Example(ids[start:end], labels[start:end])
 
+    def examples(self, indices: Iterable[int]) -> list[Example]:
+        return list(map(self.example, indices))
+
     def unused(self) -> list[str]:
         path = self.folder / UNUSED
         return path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
 
-    def label_counts(self, vocab_size: int) -> np.ndarray:
-        """How often each token is a label."""
+    def labelled_ids(self) -> Iterator[int]:
+        """The tokens that are labels, some of them more than once."""
         ids, labels, _ = self._mapped
-        counts = np.zeros(vocab_size, dtype=np.int64)
         for start in range(0, len(ids), _CHUNK):
-            counts += np.bincount(ids[start : start + _CHUNK][labels[start : start + _CHUNK]], minlength=vocab_size)
-        return counts
+            chunk = slice(start, start + _CHUNK)
+            yield from np.unique(ids[chunk][labels[chunk]]).tolist()
+
+    def packed(self, chosen: np.ndarray, block_size: int) -> list[np.ndarray]:
+        """The indices of each sequence's examples. `chosen` has positions in `table`."""
+        lengths = self.table["length"][chosen] - 1  # the last token is only a target
+        if lengths.max(initial=0) > block_size:
+            raise UserError(f"these conversations were prepared for a larger --block-size than {block_size}.")
+        sequences = pack(lengths, block_size)
+        in_order = self.by_hash[chosen][sequences.argsort(kind="stable")]
+        return np.split(in_order, np.bincount(sequences).cumsum())[:-1]
 
     def trained(self, held: int, holdout: Holdout | None) -> np.ndarray:
         """The positions in `table` after the first `held`, less those that the hold-out leaves out."""
@@ -102,8 +113,8 @@ class ExampleStore(IndexedStore[ExampleManifest]):
 
     def dataset(self, name: str, held: int, holdout: Holdout | None = None) -> "ChatDataset":
         """The `held` examples with the lowest hashes are validated on."""
-        training = _split(held, self.table[self.trained(held, holdout)])
-        validation = _split(0, self.table[:held])
+        training = _split(self.table[self.trained(held, holdout)], held)
+        validation = _split(self.table[:held])
         return ChatDataset(name, str(self.folder), self.manifest.sha256, training, validation, holdout=holdout)
 
     def count_within(self, text_bytes: float) -> int:
@@ -113,7 +124,12 @@ class ExampleStore(IndexedStore[ExampleManifest]):
         return max(1, int(np.isin(self.table["hash"], fitting).sum()))
 
 
-def _split(first: int, entries: np.ndarray) -> Split:
+def append_examples(writer: StoreWriter, examples: list[Example]) -> None:
+    writer.append(IDS, np.concatenate([example.ids for example in examples]))
+    writer.append(LABELS, np.concatenate([example.labelled for example in examples]))
+
+
+def _split(entries: np.ndarray, first: int = 0) -> Split:
     return Split(first, len(entries), int(entries["length"].sum()) - len(entries), int(entries["labels"].sum()))
 
 
@@ -137,52 +153,21 @@ class ChatDataset(Dataset):
     def trained(self) -> np.ndarray:
         return self.store.trained(self.training.first, self.holdout)
 
-    def packed(self, block_size: int) -> "PackedSequences":
-        return PackedSequences(self.store, self.trained(), block_size)
+    def packed(self, block_size: int) -> list[np.ndarray]:
+        return self.store.packed(self.trained(), block_size)
 
-    def sequences(
-        self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor
-    ) -> Iterator[tuple[Row, Cursor]]:
+    def sequences(self, tokenizer: Tokenizer, block_size: int, seed: int, cursor: Cursor) -> Rows:
+        store = self.store
+        entries = store.memmap(TABLE)
         packed = self.packed(block_size)
-        for _, index, after in shuffled_epochs(len(packed), seed, cursor):
-            yield packed.row(index, self.name), after
 
+        def files(indices: np.ndarray) -> list[str]:
+            return [store.file_at(index) or self.name for index in indices for _ in store.example(index).ids[1:]]
 
-class PackedSequences:
-    """Some of a store's examples, packed: each item is the list of examples in one sequence."""
-
-    def __init__(self, store: ExampleStore, chosen: np.ndarray, block_size: int) -> None:
-        self._store = store
-        indices = store.by_hash[chosen]
-        entries = store.table[chosen]
-        lengths = entries["length"] - 1  # the last token is only a target
-        if lengths.max(initial=0) > block_size:
-            raise UserError(f"these conversations were prepared for a larger --block-size than {block_size}.")
-        sequences = pack(lengths, block_size)
-        self._indices = indices[np.argsort(sequences, kind="stable")]
-        self._starts = np.concatenate([[0], np.cumsum(np.bincount(sequences))])
-        self._tokens = np.bincount(sequences, lengths)
-        self._labels = np.bincount(sequences, entries["labels"])
-
-    def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def __getitem__(self, sequence: int) -> list[Example]:
-        return list(map(self._store.example, self._examples(sequence)))
-
-    def row(self, sequence: int, source: str) -> Row:
-        read = partial(self.__getitem__, sequence)
-        files = partial(self._files, sequence, source)
-        return Row(read, int(self._tokens[sequence]), int(self._labels[sequence]), files)
-
-    def _examples(self, sequence: int) -> np.ndarray:
-        start, end = self._starts[sequence : sequence + 2]
-        return self._indices[start:end]
-
-    def _files(self, sequence: int, source: str) -> list[str]:
-        store = self._store
-        examples = self._examples(sequence)
-        return [store.file_at(index) or source for index in examples for _ in store.example(index).ids[1:]]
+        for _, number, after in shuffled_epochs(len(packed), seed, cursor):
+            indices = packed[number]
+            size = _split(entries[indices])
+            yield Row(partial(store.examples, indices), size.tokens, size.labels, partial(files, indices)), after
 
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -5,12 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import date, datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 
 from argonne.console import throttled
@@ -19,7 +18,7 @@ from argonne.data.chat.labels import Rendered, TurnFinder, label, render
 from argonne.data.chat.loss_masks import without_reasoning
 from argonne.data.chat.migrations import released_hash
 from argonne.data.chat.options import ChatOptions
-from argonne.data.chat.store import IDS, LABELS, TABLE, TEXT, TEXTS, UNUSED, ExampleManifest, ExampleStore
+from argonne.data.chat.store import TABLE, TEXT, TEXTS, UNUSED, ExampleManifest, ExampleStore, append_examples
 from argonne.data.chat.template import Template, default_template, template_of, tool_use_template
 from argonne.data.chat.unused import describe_unused, require_reasoning
 from argonne.data.options import ReadOptions
@@ -61,6 +60,13 @@ class ExampleSettings:
         if self.released_hash and self.reading.version >= 3:
             labelling.append("released hash")
         return digest_of([rendering, labelling, self.reading.key, self.block_size])
+
+
+def today_for(tokenizer: Tokenizer) -> str | None:
+    """The date, if the template shows it. Else a store would be made anew each day."""
+    if "strftime_now" in (tokenizer.chat_template or ""):
+        return date.today().isoformat()
+    return None
 
 
 def tokenize_conversations(name: str, files: Sequence[File], settings: ExampleSettings, cache: Path) -> ExampleStore:
@@ -113,8 +119,7 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
         text_writer.append(TEXTS, texts)
         manifest.texts += len(texts)
         if examples:
-            writer.append(IDS, np.concatenate([example.ids for example in examples]))
-            writer.append(LABELS, np.concatenate([example.labelled for example in examples]))
+            append_examples(writer, examples)
             writer.append(TABLE, entries)
         log_progress(f"tokenizing {name}: {manifest.examples:,} conversations so far")
     if not manifest.examples:

@@ -285,8 +285,7 @@ def test_dedup_leaves_each_conversation_once(prepare):
 
 
 def trained_on(source, tokenizer):
-    packed = [one.packed(source.block_size) for one in source.sources]
-    rows = [sequences[index] for sequences in packed for index in range(len(sequences))]
+    rows = [one.store.examples(indices) for one in source.sources for indices in one.packed(source.block_size)]
     return numbers([source.collate(rows, source.block_size, tokenizer.end_id)], tokenizer)
 
 
@@ -379,6 +378,6 @@ def test_a_template_that_ends_answers_with_no_token_is_refused_but_for_a_release
         prepare(chat=endless)
     data, tokenizer = prepare(chat=ChatOptions(chat_template=template, add_tokens=("<over>",)))
     assert tokenizer.decode(tokenizer.stop_ids) == "<over>"
-    assert tokenizer.stop_ids[0] in data.labelled_ids(tokenizer)
+    assert tokenizer.stop_ids[0] in data.labelled_ids()
     released, tokenizer = prepare(chat=endless, version=2)
     assert prepare(chat=endless, tokenizer=tokenizer, known=released) == (released, tokenizer)
