@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Origin:
     n_head: int | None  # the original Argonne's files don't record it
     fingerprint: str
     multimodal: bool = False  # then PEFT knows its modules by other names
+    runs: dict[str, Any] = field(default_factory=dict)  # by kind of data: the last run's `settings` and `data`
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from argonne.batch import Batch
 from argonne.console import format_count, log, plural, printable, warn
 from argonne.data.leaks import new_holdout, with_inherited_text, with_overlaps
 from argonne.data.loader import BatchSource, Cursor, Rows, batched, collate_text, first_tokens, pack_text, val_caps
-from argonne.data.migrations import Released, released_sequences, released_sources
+from argonne.data.migrations import Released, ReleasedStore, released_sequences, released_sources
 from argonne.data.options import BYTES_PER_TOKEN, DATA_VERSION, DEFAULT_EVAL_TOKENS, DataOptions, ReadOptions
 from argonne.data.readers.base import SkipCounter, describe_skips
 from argonne.data.readers.documents import no_documents, read_chunks, with_column
@@ -57,6 +57,7 @@ class Corpus(BatchSource):
     val_lengths: dict[str, int] = field(default_factory=dict)  # how many first tokens of each --val-data item count
     task_overlap: dict[str, float] = field(default_factory=dict)  # the share of each task's examples that is trained on
     inherited: dict[str, str] = field(default_factory=dict)  # by source: the cache's file of a parent's validation text
+    ancestors: tuple[MemmapDataset | ReleasedStore, ...] = ()  # the other stores that earlier runs trained on
 
     @property
     def fingerprint(self) -> str:
@@ -101,7 +102,8 @@ class Corpus(BatchSource):
         return lines
 
     def describe_scan(self) -> str:
-        return f"{'the start of ' if self.streaming else ''}the training text (by {NGRAM}-grams)"
+        text = "the training text" + " of this run or an ancestor" * bool(self.ancestors)
+        return f"{'the start of ' if self.streaming else ''}{text} (by {NGRAM}-grams)"
 
     def preview(self, tokenizer: Tokenizer) -> str:
         """The first lines of each source's first documents, decoded from the tokens that are trained on."""
@@ -232,15 +234,20 @@ def prepare_corpus(
         dedup=bool(options.dedup),
         version=before.version,
         val_caps=before.val_caps,
+        ancestors=before.ancestors,
+        task_overlap=(parent or before).task_overlap,
     )
     corpus = replace(corpus, val_lengths=_val_lengths(corpus, tokenizer, parent or before))
     if not is_released:
         holdout = (resumed and resumed.holdout) or new_holdout(corpus, tokenizer, parent, tasks)
         corpus = replace(corpus, sources=tuple(one.holding_out(holdout, tokenizer, held_tokens) for one in sources))
         corpus = with_inherited_text(corpus, tokenizer, parent, before.inherited, cache)
+    if parent:
+        learned = stored(parent.sources + parent.ancestors)
+        corpus = replace(corpus, ancestors=tuple(source for source in learned if source not in corpus.sources))
     if not resumed:
         _warn_of_skips(corpus)
-    return with_overlaps(corpus, tokenizer, resumed, parent, tasks, cache), tokenizer
+    return with_overlaps(corpus, tokenizer, resumed, tasks, cache), tokenizer
 
 
 def _leave_out_files(inputs: list[TextInput], val_inputs: list[TextInput]) -> None:

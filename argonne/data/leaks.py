@@ -82,21 +82,14 @@ def with_inherited_text(
 
 
 def with_overlaps(
-    corpus: "Corpus",
-    tokenizer: Tokenizer,
-    resumed: "Corpus | None",
-    parent: "Corpus | None",
-    tasks: Sequence[Task],
-    cache: Path,
+    corpus: "Corpus", tokenizer: Tokenizer, resumed: "Corpus | None", tasks: Sequence[Task], cache: Path
 ) -> "Corpus":
-    """Measure how much of --val-data and of each task is in the training text, or in a parent's that is still there."""
+    """Measure how much of --val-data and of each task is in the training text, or in an ancestor's that is stored."""
     trained: list[TextDataset] = [*corpus.sources]
-    for source in parent.sources if parent else ():
-        if source not in trained and hasattr(source, "folder") and is_token_store(source.folder):
-            trained.append(source)
+    trained += [source for source in corpus.ancestors if is_token_store(source.folder)]
     val_overlap = resumed.val_overlap if resumed else _val_overlap(corpus, trained, tokenizer, cache)
 
-    shares = dict((resumed or parent or corpus).task_overlap)
+    shares = dict(corpus.task_overlap)
     tasks = [task for task in tasks if not resumed or task.name not in shares]
     texts = [np.array(tokenizer.encode(example.text), np.uint32) for task in tasks for example in task.examples]
     found = iter(overlapping(texts, trained, tokenizer, cache) if texts else ())
@@ -110,11 +103,11 @@ def with_overlaps(
 def _val_overlap(corpus: "Corpus", trained: list[TextDataset], tokenizer: Tokenizer, cache: Path) -> float | None:
     """Warn of validation text that leaks. Returns the overlap of --val-data."""
     is_given = bool(corpus.val_sources)
-    if is_given:
-        texts = list(corpus.scored_ids(tokenizer).values())
-    else:
-        held = (ids for source in corpus.sources if source.held for ids in source.val_ids(tokenizer, None))
-        texts = [] if corpus.streaming else list(first_tokens(held, _HELD_OUT_SAMPLE))
+    if corpus.streaming and not is_given:
+        return None
+    texts = list(corpus.scored_ids(tokenizer).values())
+    if not is_given:
+        texts = list(first_tokens(texts, _HELD_OUT_SAMPLE))
     if not texts:
         return None
     share = float(np.concatenate(overlapping(texts, trained, tokenizer, cache, sample=not is_given)).mean())

@@ -87,6 +87,7 @@ class BatchSource(ABC):
     val_sources: tuple[Dataset, ...]  # from --val-data; without it, part of each source is held out
     version: int = field(default=1, kw_only=True)  # the DATA_VERSION that the run began with
     val_caps: tuple[int, ...] = field(default=(), kw_only=True)  # set by --branch-from, to keep the parent's hold-out
+    paired: bool = field(default=True, kw_only=True)  # whether as many `val_sources` as `sources` go with them in order
 
     @property
     @abstractmethod
@@ -117,6 +118,10 @@ class BatchSource(ABC):
     @property
     def holdout(self) -> Holdout | None:
         return self.sources[0].holdout
+
+    @property
+    def scored_sources(self) -> tuple[Any, ...]:
+        return self.val_sources or self.sources
 
     @property
     def train_tokens(self) -> int:
@@ -166,8 +171,8 @@ class BatchSource(ABC):
 
     def validation(self, tokenizer: Tokenizer, block_size: int, batch_size: int) -> Iterator[tuple[str, Batch]]:
         """Yield the validation batches, each with its source's name. A source's last batch may be smaller."""
-        paired = len(self.val_sources) in (0, len(self.sources))
-        for index, source in enumerate(self.val_sources or self.sources):
+        paired = self.paired and len(self.val_sources) == len(self.sources)
+        for index, source in enumerate(self.scored_sources):
             name = (self.sources[index] if paired else source).name
             for sequences in batched(self.val_sequences(source, tokenizer, block_size), batch_size):
                 yield name, self.collate(sequences, block_size, tokenizer.end_id)

@@ -38,6 +38,8 @@ def branch_data(flags: Flags, tokenizer: Tokenizer, parent: StoredRun) -> tuple[
             known = replace(known, val_sources=())
         old = parent_data(parent.state.data, parent.settings, flags, tokenizer)
         data, _ = prepare_data(flags, tokenizer, known=replace(known, val_caps=()), parent=old)
+    if flags.get("val_data") == parent.settings.get("val_data"):  # its items belong to the parent's sources
+        data = replace(data, paired=known.paired and flags["data"] == parent.settings["data"])
     return data, _starting_progress(parent.state, data, flags["block_size"], batch_size_of(flags))
 
 

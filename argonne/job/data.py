@@ -1,13 +1,11 @@
 """A run's data: preparing it, holding a resumed run to its own, and telling a new one what is amiss."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from argonne.checkpoint.format import list_checkpoints
+from argonne.checkpoint.format import Origin
 from argonne.console import warn
 from argonne.data.chat.conversations import Conversations, prepare_conversations
 from argonne.data.chat.options import ChatOptions
@@ -17,10 +15,8 @@ from argonne.data.readers.tasks import load_tasks
 from argonne.data.store.dataset import MemmapDataset
 from argonne.data.store.tokens import is_token_store
 from argonne.data.tokenizer import Tokenizer
-from argonne.errors import UserError
 from argonne.hub import is_dataset
 from argonne.job.migrations import data_version, reopened_by_place
-from argonne.job.origin import starting_model
 from argonne.job.stored import StoredRun
 from argonne.records import from_dict
 from argonne.settings.flags import Flags, flag_name, group, only
@@ -57,18 +53,13 @@ def parent_data(old: Data, settings: Flags, flags: Flags, tokenizer: Tokenizer) 
     return reopened_by_place(old, settings, flags, partial(prepare_data, tokenizer=tokenizer))
 
 
-def data_of_model(flags: Flags, tokenizer: Tokenizer, finetune: bool) -> Data | None:
-    """The data that the starting model learned, if it is from a run of ours with the same command."""
-    from argonne.checkpoint.load import read_checkpoint  # it imports torch
-
-    path = Path(str(starting_model(flags))).expanduser()
-    run = path.parent if path.name in ("final", "adapter") else path
-    for checkpoint in list_checkpoints(run).values() or [path]:
-        with suppress(UserError, KeyError):  # it is another program's model, or weights alone
-            header = read_checkpoint(checkpoint).header
-            old: Any = from_dict(Conversations if finetune else Corpus, header.state["data"])
-            return parent_data(old, header.settings, flags, tokenizer) if data_version(flags) >= 3 else None
-    return None
+def data_of_model(origin: Origin, flags: Flags, tokenizer: Tokenizer, finetune: bool) -> Data | None:
+    """The data that the starting model last learned under the same command, if it is from runs of ours."""
+    kind: Any = Conversations if finetune else Corpus
+    run = origin.runs.get(kind.kind)
+    if run is None or data_version(flags) < 3:
+        return None
+    return parent_data(from_dict(kind, run["data"]), run["settings"], flags, tokenizer)
 
 
 def resumed_data(flags: Flags, tokenizer: Tokenizer, stored: StoredRun) -> tuple[Data, Progress]:
@@ -91,7 +82,7 @@ def resumed_data(flags: Flags, tokenizer: Tokenizer, stored: StoredRun) -> tuple
     for name in {"data", "val_data"} & set(settings):  # a Hub dataset that wasn't found gets here too, by its store
         if any(is_dataset(item) and item not in settings[name] for item in flags[name]):
             flags[name] = settings[name]
-    return data, stored.state.progress
+    return replace(data, paired=old.paired), stored.state.progress
 
 
 def _as_typed(value: Any) -> str:

@@ -1,10 +1,12 @@
 """The trained model that a run starts from, and what its flags may change in it. Importing this imports no torch."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from argonne.checkpoint.format import Origin
+from argonne.checkpoint.format import Origin, list_checkpoints
+from argonne.checkpoint.migrations import without_question
 from argonne.console import log, plural
 from argonne.data.chat.conversations import Conversations
 from argonne.data.tokenizer import Tokenizer
@@ -46,7 +48,23 @@ def find_origin(flags: Flags) -> tuple[Origin, "SavedModel"]:
     else:  # the commit, since a branch may move before the run ends
         revision = fetch_folder(source, ["config.json"], revision).name
         source = source.partition("@")[0]
-    return Origin(source, revision, n_head, fingerprint(model), model.multimodal), model
+    return Origin(source, revision, n_head, fingerprint(model), model.multimodal, _runs_behind(path)), model
+
+
+def _runs_behind(model: Path) -> dict[str, Any]:
+    """The last `train` and the last `finetune` that made a model, whose hold-outs a new run must respect."""
+    from argonne.checkpoint.load import read_checkpoint
+
+    path = model.resolve()
+    run = path.parent if path.name.partition(".")[0] in ("final", "adapter") else path
+    for checkpoint in list_checkpoints(run).values() or [path]:
+        with suppress(UserError, KeyError):  # it is another program's model, or weights alone
+            header = read_checkpoint(checkpoint).header
+            settings, state = without_question(header.settings, header.state)
+            data = state["data"]
+            earlier = header.origin.runs if header.origin else {}
+            return earlier | {data["kind"]: {"settings": settings, "data": data}}
+    return {}
 
 
 def adjusted(config: ArgonneConfig, flags: Flags, yarn_by_default: bool = False) -> ArgonneConfig:

@@ -182,7 +182,7 @@ def _from_model(flags: Flags, finetune: bool) -> Run:
     if finetune:
         flags = layered(finetuning(config.n_embd, config.block_size, bool(tuning.lora)), flags)
     known_tokens = tokenizer.vocab_size
-    data, tokenizer = prepare_data(flags, tokenizer, finetune, parent=data_of_model(flags, tokenizer, finetune))
+    data, tokenizer = prepare_data(flags, tokenizer, finetune, parent=data_of_model(origin, flags, tokenizer, finetune))
     if isinstance(data, Conversations):
         config = replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size))
         tuning = resolve_tuning(method, config, grown=tokenizer.vocab_size > known_tokens)

@@ -3,20 +3,26 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from argonne import finetune
 from argonne.checkpoint.load import newest_checkpoint
+from argonne.data.chat.conversations import prepare_conversations
+from argonne.data.chat.options import ChatOptions
+from argonne.data.options import DataOptions
 from argonne.errors import UserError
+from argonne.job.data import data_of_model
+from argonne.job.origin import find_origin
 from argonne.launch.run import run_from_keywords
 from argonne.reporting.runs import read_runs
-from tests.data.chat.styles import write_rows
+from tests.data.chat.styles import base_tokenizer, write_rows
 from tests.data.samples import held_out, write_jsonl
 from tests.interop.tiny_bases import save_base
 from tests.job.test_branch import begin
-from tests.runs import column, rows, train
+from tests.runs import TINY, column, rows, train
 from tests.test_finetune import QUIET, tune
 from tests.test_released_runs import RELEASED, SECOND
 
@@ -156,3 +162,66 @@ def test_a_fine_tune_s_branch_and_a_fine_tune_of_its_model_inherit_its_threshold
     child = tune(parent / "final", tmp_path / "child", f"{flags} {wider}", copy)
     stranger = tune(base, tmp_path / "stranger", f"{flags} {wider}", copy)
     assert threshold(branch) == threshold(child) == threshold(parent) < threshold(stranger)
+
+
+@pytest.mark.slow
+def test_the_threshold_reaches_a_run_through_a_link_a_renamed_final_and_a_fine_tune(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", noise(200, 0))
+    first = train(data, tmp_path / "first", eval_tokens=20, **QUICK | {"steps": 1, "block_size": 32}).out
+    chats = write_rows(tmp_path / "chat.jsonl", [{"question": "a", "answer": text[:2]} for text in noise(30, 1)])
+    tuned = tune(first / "final", tmp_path / "tuned", f"{QUIET} --batch-size 2 --steps 1", chats)
+    (tmp_path / "latest").symlink_to(first / "final")
+    shutil.copytree(first / "final", tmp_path / "export")
+
+    def threshold(model):
+        return begin(tmp_path / f"from-{model.name}", init_from=model, data=[data], steps=1).data.holdout.threshold
+
+    inherited = [threshold(tmp_path / "latest"), threshold(tuned)]
+    own = begin(first, steps=2).data.holdout.threshold  # which renames final/
+    assert [*inherited, threshold(first / "final.of-1-steps")] == 3 * [own]
+    assert threshold(tmp_path / "export") > own
+
+
+@pytest.mark.slow
+def test_a_branch_s_curves_and_overlap_are_right_when_its_sources_have_changed(tmp_path):
+    a, b, c, a_val, b_val = (str(write_jsonl(tmp_path / f"{seed}.jsonl", noise(20, seed))) for seed in range(5))
+    shape = QUICK | {"steps": 1, "mix": [1, 1], "val_data": [a_val, b_val]}
+    first = run_from_keywords(**TINY | shape, data=[a, b], out=tmp_path / "first").out
+
+    def curves(name, **flags):
+        job = begin(tmp_path / name, steps=2, **flags)
+        return list(dict(job.data.validation(job.tokenizer, 8, 64)))
+
+    assert curves("same", branch_from=first) == [a, b]
+    assert curves("swapped", branch_from=first, data=[b, a], mix=[1, 1]) == curves("swapped") == [a_val, b_val]
+    assert curves("swapped again", branch_from=tmp_path / "swapped") == [a_val, b_val]
+    assert curves("both", branch_from=first, data=[b, a], mix=[1, 1], val_data=[b_val, a_val]) == [b, a]
+
+    begin(tmp_path / "child", branch_from=first, data=[c], steps=2)
+    assert begin(tmp_path / "grandchild", branch_from=tmp_path / "child", val_data=[a], steps=2).data.val_overlap == 1
+
+
+def test_a_fine_tune_is_told_of_val_data_that_an_ancestor_learned(tmp_path, capfd):
+    def prepared(name, texts, parent=None, **flags):
+        path = write_rows(tmp_path / name, [{"question": "Why?", "answer": text} for text in texts])
+        options = DataOptions(data=(str(path),), **flags)
+        return prepare_conversations(options, ChatOptions(), base_tokenizer(), 128, parent=parent)[0]
+
+    first = prepared("a.jsonl", noise(20, 0))
+    second = prepared("b.jsonl", noise(20, 1), first)
+    capfd.readouterr()
+    third = prepared("c.jsonl", noise(20, 2), second, val_data=(str(tmp_path / "a.jsonl"),))
+    assert third.val_sources[0].validation.examples == 20 > first.sources[0].training.examples
+    assert f"an ancestor of this run trained on {first.sources[0].training.examples} of" in capfd.readouterr().err
+
+
+def test_a_fine_tune_of_a_released_fine_tune_s_model_holds_out_nothing_that_it_learned(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "home"))
+    header = newest_checkpoint(Path("lora/run")).header
+    origin, model = find_origin({"model": "lora/run", "out": "child"})
+    parent = data_of_model(origin, {}, model.tokenizer, finetune=True)
+    options = DataOptions(data=("chat.jsonl",))
+    child, _ = prepare_conversations(options, ChatOptions(), model.tokenizer, parent.block_size, parent=parent)
+    assert child.sources[0].validation.examples <= parent.sources[0].validation.examples
+    assert child.released_hash and child.ancestors == parent.sources
+    assert header.state["data"]["sample_prompt"] not in repr(origin)

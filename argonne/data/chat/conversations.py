@@ -1,13 +1,15 @@
 """Fine-tuning data: from the data flags to a mix of chat datasets."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 import numpy as np
 
 from argonne.batch import IGNORE, Batch
-from argonne.console import format_count, printable
+from argonne.console import format_count, printable, warn
 from argonne.data.chat import migrations
 from argonne.data.chat.duplicates import without_duplicates
 from argonne.data.chat.labels import Example
@@ -42,6 +44,7 @@ class Conversations(BatchSource):
     date: str | None = None  # for strftime_now, saved so that a resume renders the same text
     kind: Literal["conversations"] = "conversations"
     released_hash: bool = True  # a release's fine-tune passes its hash on, since its hold-out is in terms of it
+    ancestors: tuple[ChatDataset, ...] = ()  # the other sources that earlier runs trained on
 
     @property
     def fingerprint(self) -> str:
@@ -51,7 +54,7 @@ class Conversations(BatchSource):
     @property
     def sample_prompt(self) -> str:
         """A question that is not trained on. It is no field, since checkpoints hold those and get shared."""
-        return (self.val_sources or self.sources)[0].store.manifest.prompt
+        return self.scored_sources[0].store.manifest.prompt
 
     @property
     def train_labels(self) -> int:
@@ -59,7 +62,7 @@ class Conversations(BatchSource):
 
     @property
     def val_tokens(self) -> int:
-        return sum(source.validation.tokens for source in self.val_sources or self.sources)
+        return sum(source.validation.tokens for source in self.scored_sources)
 
     @property
     def longest_example(self) -> int:
@@ -72,7 +75,7 @@ class Conversations(BatchSource):
 
     def describe(self) -> str:
         examples = sum(source.training.examples for source in self.sources)
-        validated = sum(source.validation.examples for source in self.val_sources or self.sources)
+        validated = sum(source.validation.examples for source in self.scored_sources)
         lines = [
             f"data: {examples:,} conversations to train on ({format_count(self.train_tokens)} tokens, "
             f"{format_count(self.train_labels)} labelled), "
@@ -133,7 +136,7 @@ class Conversations(BatchSource):
         if self.version == 2 and not self.val_sources:  # another source may train on what this one holds out
             for other in self.sources:
                 if other is not source:
-                    chosen = chosen[~np.isin(store.table["hash"][chosen], other.store.table["hash"][other.trained()])]
+                    chosen = chosen[~np.isin(store.table["hash"][chosen], other.trained_hashes())]
         return map(store.examples, store.packed(chosen, block_size))
 
 
@@ -188,10 +191,34 @@ def prepare_conversations(
     val_sources = tuple(
         val_source(name, val_stores[name], eval_tokens // len(val_stores), version) for name in val_stores
     )
-    kept = known.val_caps if known else ()
-    return Conversations(
-        sources, weights, val_sources, block_size, day, released_hash=released_hash, version=version, val_caps=kept
-    ), tokenizer
+    ancestors = known.ancestors if known else ()
+    if parent:
+        ancestors = tuple(source for source in parent.sources + parent.ancestors if source not in sources)
+        _warn_of_learned(val_sources, ancestors)
+    conversations = Conversations(
+        sources,
+        weights,
+        val_sources,
+        block_size,
+        day,
+        released_hash=released_hash,
+        version=version,
+        val_caps=known.val_caps if known else (),
+        ancestors=ancestors,
+    )
+    return conversations, tokenizer
+
+
+def _warn_of_learned(val_sources: Sequence[ChatDataset], ancestors: Sequence[ChatDataset]) -> None:
+    for source, ancestor in product(val_sources, ancestors):
+        scored = source.store.table["hash"][: source.validation.examples]
+        with suppress(UserError):  # the ancestor's store has been deleted
+            count = np.isin(scored, ancestor.trained_hashes()).sum()
+            if count:
+                warn(
+                    f"an ancestor of this run trained on {count:,} of the {len(scored):,} conversations in "
+                    f"{source.name}, so their loss will be too low. Give --val-data others."
+                )
 
 
 def _new_holdout(

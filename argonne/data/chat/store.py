@@ -153,6 +153,9 @@ class ChatDataset(Dataset):
     def trained(self) -> np.ndarray:
         return self.store.trained(self.training.first, self.holdout)
 
+    def trained_hashes(self) -> np.ndarray:
+        return self.store.table["hash"][self.trained()]
+
     def packed(self, block_size: int) -> list[np.ndarray]:
         return self.store.packed(self.trained(), block_size)
 
