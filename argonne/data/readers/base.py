@@ -35,7 +35,8 @@ _FORMATS: dict[str, Format] = {
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
-TABLES = ("arrow", "parquet", "jsonl", "json", "csv", "tsv")
+COLUMNAR = ("arrow", "parquet")  # an offset in these is a row's index
+TABLES = (*COLUMNAR, "jsonl", "json", "csv", "tsv")
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),

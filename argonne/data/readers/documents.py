@@ -11,10 +11,10 @@ from unicodedata import category
 import numpy as np
 
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import TABLES, BadRow, File, Record, SkipCounter, format_of
+from argonne.data.readers.base import COLUMNAR, TABLES, BadRow, File, Record, SkipCounter, format_of, stored_size
 from argonne.data.readers.columns import MASK_COLUMNS, choose_column, columns_of, content_of, is_packed
 from argonne.data.readers.csv import read_csv
-from argonne.data.readers.json import read_json
+from argonne.data.readers.json import is_array, read_json
 from argonne.data.readers.text import TextFile, open_text
 from argonne.data.readers.token_files import is_token_file, read_token_file
 from argonne.data.readers.warc import read_wet
@@ -69,7 +69,7 @@ def split_document(
 
     def chunk(end: int, last: bool) -> Chunk:
         _, offset, number = origins[0]
-        return Chunk(text[begin:end], FileOffset(start.file, offset, number, start.document, begin, inside), last)
+        return Chunk(text[begin:end], FileOffset(offset=offset, number=number, skip=begin, inside=inside), last)
 
     ahead = CHUNK_CHARS  # from `begin` to where a cut is sought
     for block, offset, number in blocks:
@@ -130,7 +130,7 @@ def read_records(
     """
     file_format = format_of(file, reading.format)
     wanted = {name.strip().lower() for name in columns}
-    if file_format in ("arrow", "parquet"):
+    if file_format in COLUMNAR:
         from argonne.data.readers.arrow import read_arrow  # pyarrow is slow to import
 
         yield from read_arrow(file, file_format, wanted, offset)
@@ -144,6 +144,17 @@ def read_records(
             yield from read_csv(source, wanted, offset, number)
         else:
             yield from read_json(source, wanted, offset, number)
+
+
+def seekable_length(file: File, reading: ReadOptions) -> int:
+    """The range of offsets to which reading can jump: a table's rows, a plain file's bytes, or else 0."""
+    file_format = format_of(file, reading.format)
+    if file_format in COLUMNAR:
+        from argonne.data.readers.arrow import count_rows
+
+        return count_rows(file, file_format)
+    with open_text(file, SkipCounter(quiet=True), reading) as source:
+        return stored_size(file) if source.is_plain and not is_array(source) else 0
 
 
 def read_chunks(
@@ -164,8 +175,8 @@ def read_chunks(
     first = reading.skip_documents
     end = first + reading.max_documents if reading.max_documents else None
     for index in range(start.file, stop or len(files)):
-        position = start if index == start.file else FileOffset(index, document=document)
-        for chunk in _read_file(files[index], position, reading, tokenizer, skips):
+        for chunk in _read_file(files[index], start, reading, tokenizer, skips):
+            chunk.start = chunk.start._replace(file=index, document=document)
             if document >= first:
                 if tokenizer and reading.version > 2 and isinstance(chunk.content, str):
                     tokenizer.check_characters(chunk.content, files[index])
@@ -176,6 +187,7 @@ def read_chunks(
                     skips.by_reason.clear()
                 if document == end:
                     return
+        start = FileOffset()
 
 
 def no_documents(name: str, reading: ReadOptions) -> UserError:
@@ -212,30 +224,22 @@ def _read_text(source: TextFile, start: FileOffset, tokenizer: Tokenizer | None)
     end_token = tokenizer.decode([tokenizer.end_id]) if tokenizer else ""
     for blocks in source.documents(start.offset, start.number, end_token):
         for chunk in split_document(blocks, start, tokenizer, version):
-            if version >= 3 and chunk.last and not chunk.start.inside and str(chunk.content).isspace():
-                break
-            yield chunk
-            if chunk.last:
-                start = FileOffset(start.file, document=start.document + 1)
-
-
-def _read_tokens(
-    file: Path, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer, skips: SkipCounter
-) -> Iterator[Chunk]:
-    document = start.document
-    for ids, offset, last in read_token_file(file, reading, tokenizer, start.offset):
-        if not offset and ids[-1] != tokenizer.end_id:
-            skips.note(f"the first {len(ids):,} ids of {file} have no end token, so they count as one document")
-        yield Chunk(ids, FileOffset(start.file, offset, document=document), last, verbatim=True)
-        document += last
+            is_blank = chunk.last and not chunk.start.inside and str(chunk.content).isspace()
+            if version < 3 or not is_blank:
+                yield chunk
+        start = FileOffset()
 
 
 def _read_file(
     file: File, start: FileOffset, reading: ReadOptions, tokenizer: Tokenizer | None, skips: SkipCounter
 ) -> Iterator[Chunk]:
+    """The caller numbers the chunks' files and documents."""
     if is_token_file(file, reading):
         assert tokenizer  # none is trained on a token file
-        yield from _read_tokens(Path(file), start, reading, tokenizer, skips)
+        for ids, offset, last in read_token_file(Path(file), reading, tokenizer, start.offset):
+            if not offset and ids[-1] != tokenizer.end_id:
+                skips.note(f"the first {len(ids):,} ids of {file} have no end token, so they count as one document")
+            yield Chunk(ids, FileOffset(offset=offset), last, verbatim=True)
         return
     if format_of(file, reading.format) == "text":
         with open_text(file, skips, reading) as source:
@@ -250,7 +254,6 @@ def _read_file(
         first_records = read_records(file, SkipCounter(skip_bad_rows=True, quiet=True), reading, columns)
         packed = is_packed(first_records, column, reading, tokenizer)
 
-    document = start.document
     for record in read_records(file, skips, reading, columns, start.offset, start.number):
         try:
             content = content_of(record, column, reading, tokenizer)
@@ -259,11 +262,8 @@ def _read_file(
             continue
         if content is None:
             skips.by_reason["empty"] += 1
-            continue
-        is_resumed = start.inside and document == start.document
-        position = start if is_resumed else FileOffset(start.file, record.offset, record.number, document)
-        if len(content) > CHUNK_CHARS and isinstance(content, str):
-            yield from split_document([(content, record.offset, record.number)], position, tokenizer, reading.version)
+        elif len(content) > CHUNK_CHARS and isinstance(content, str):
+            yield from split_document([(content, record.offset, record.number)], start, tokenizer, reading.version)
+            start = FileOffset()
         else:
-            yield Chunk(content, position, verbatim=packed)
-        document += 1
+            yield Chunk(content, FileOffset(offset=record.offset, number=record.number), verbatim=packed)

@@ -26,10 +26,10 @@ Row = tuple[Any, str, int]  # a value, its JSON text and its line number
 
 def read_json(source: TextFile, names: Collection[str], offset: int, number: int) -> Iterator[Record]:
     """In an array, a record's offset is its index, since parsing can't start in the middle."""
-    if has_lines(source):
-        rows = _parse_lines(source, offset, number)
+    if is_array(source):
+        rows: Iterator[tuple[int, Row]] = islice(enumerate(_parse_arrays(source, names)), offset, None)
     else:
-        rows = islice(enumerate(_parse_arrays(source, names)), offset, None)
+        rows = _parse_lines(source, offset, number)
     for start, (value, text, line) in rows:
         record = Record(value if isinstance(value, dict) else {"text": value}, source.file, start, line)
         if len(text) > MAX_RECORD_BYTES:
@@ -42,13 +42,13 @@ def read_json(source: TextFile, names: Collection[str], offset: int, number: int
             yield record
 
 
-def has_lines(source: TextFile) -> bool:
-    """Whether the file is JSON Lines. People use both suffixes for both formats, so the first line decides."""
+def is_array(source: TextFile) -> bool:
+    """Whether the file is JSON, and not JSON Lines. People use both suffixes for both, so the first line decides."""
     first, _, rest = source.head.strip().partition("\n")
     first = first.rstrip()
     if source.format == "jsonl":
-        return first not in ("[", "{") and (bool(rest) or not first.startswith("["))
-    return first.startswith("{") and first.endswith("}") and bool(rest)
+        return first in ("[", "{") or (first.startswith("[") and not rest)
+    return source.format == "json" and not (first.startswith("{") and first.endswith("}") and rest)
 
 
 def is_settings(file: Path) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 
-from argonne.console import log, warn
+from argonne.console import first_few, log, warn
 from argonne.data.options import Format, ReadOptions
 from argonne.data.readers.base import SPLITS, File, SkipCounter, as_file, format_of, read_head, suffix_of
 from argonne.data.readers.json import is_settings
@@ -129,9 +129,8 @@ def _splits(item: str, reading: ReadOptions, notes: SkipCounter) -> dict[str, li
             kept = _token_files(inside, reading) or _data_files(match, inside, reading.format)
         files += kept
         if left_out := sorted(str(file.relative_to(match)) for file in {*inside} - {*kept}):
-            examples = ", ".join(left_out[:3]) + ", ..." * (len(left_out) > 3)
             counts = f"{len(left_out)} of {len(inside)} files"
-            notes.note(f"{match}: leaving out {counts}, which don't look like its data ({examples})")
+            notes.note(f"{match}: leaving out {counts}, which don't look like its data ({first_few(left_out, 3)})")
     return _by_split(root, files)
 
 

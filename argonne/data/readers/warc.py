@@ -9,15 +9,13 @@ from argonne.errors import UserError
 
 def read_wet(source: TextFile, offset: int, number: int) -> Iterator[Record]:
     """Yield the pages from the first record at or after `offset`."""
-    offset = source.seek(offset)
+    source.seek(offset)
     while line := source.stream.readline():
-        start = offset
-        offset += len(line)
         if not line.startswith(b"WARC/1."):
             continue
+        start = source.stream.tell() - len(line)
         headers = {}
         while (line := source.stream.readline()).strip():
-            offset += len(line)
             name, _, value = line.decode(errors="replace").partition(":")
             headers[name.lower()] = value.strip()
         if not line or not headers.get("content-length", "").isdecimal():
@@ -34,10 +32,8 @@ def read_wet(source: TextFile, offset: int, number: int) -> Iterator[Record]:
         page = source.stream.read(length)
         if len(page) < length:
             raise damaged(source.file, f"it ends inside record {number}")
-        ending = source.stream.readline()
-        if ending.strip():
+        if source.stream.readline().strip():
             raise damaged(source.file, f"record {number} differs from its Content-Length, as after an edit")
         if kind == "conversion":
             yield Record({"text": page.replace(b"\r\n", b"\n")}, source.file, start, number, "record")
-        offset += len(line) + length + len(ending)
         number += 1

@@ -12,9 +12,11 @@ from typing import Any, TypeVar, cast
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from argonne.console import log, log_if_large
 from argonne.data.readers.base import File, format_of, open_raw
+from argonne.data.store.checksums import sha256_of
 from argonne.errors import UserError
 from argonne.files import atomic, is_disk_full, read_json, write_text
 
@@ -51,20 +53,10 @@ def load_or_build(path: Path, load: Callable[[Path], T], build: Callable[[], Non
         raise UserError(f"{path} can't be written: {error.strerror}. {fix} another --cache-dir.") from error
 
 
-def cached_file(folder: Path, key: Any, write: Callable[[Path], None]) -> Path:
-    """The file in `folder` for `key`. If there is none, `write` makes it under another name first."""
-
-    def find(path: Path) -> Path:
-        if not path.is_file():
-            raise UserError(f"{path} is missing")
-        return path
-
-    def build() -> None:
-        with atomic(path) as temporary:
-            write(temporary)
-
-    path = folder / digest_of(key)[:24]
-    return load_or_build(path, find, build)
+def cached_array(folder: Path, key: Any, compute: Callable[[], ArrayLike]) -> np.ndarray:
+    """The array that `folder` has for `key`. It is computed if it is missing or damaged."""
+    path = cached_arrays(folder, {"array": key}, lambda: {"array": compute()})
+    return load_arrays(path)["array"]
 
 
 def cached_arrays(folder: Path, key: Any, compute: Callable[[], dict[str, Any]]) -> Path:
@@ -154,11 +146,8 @@ def fingerprint_quickly(files: Sequence[File], cache: Path) -> str:
 
 
 def _hash_whole(file: Path) -> str:
-    digest = hashlib.sha256()
     with open_raw(file) as raw:
-        while block := raw.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return sha256_of(iter(lambda: raw.read(1 << 20), b""))
 
 
 def _format_and_sample(file: File) -> tuple[str, str]:

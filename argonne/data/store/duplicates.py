@@ -13,7 +13,7 @@ import numpy as np
 
 from argonne.console import log_if_large
 from argonne.data.store.base import FILES, StoreT, StoreWriter
-from argonne.data.store.cache import cached_file
+from argonne.data.store.cache import cached_array
 from argonne.data.store.checksums import CheckedArray
 from argonne.data.store.tokens import (
     DOCUMENT,
@@ -85,8 +85,8 @@ def find_repeats(tables: Sequence[Table], key: list, cache: Path) -> list[Repeat
     if buckets == 1:  # it is quick, and so a store can be trained on with a read-only cache
         bits = find(None)
     else:
-        saved = cached_file(cache / "duplicates", key, lambda path: find(path.parent).tofile(path))
-        bits = np.fromfile(saved, np.uint8)
+        folder = cache / "duplicates"
+        bits = cached_array(folder, key, partial(find, folder))
     return list(map(Repeats, tables, np.split(bits, offsets[1:])))
 
 
@@ -154,7 +154,7 @@ def _copy(store: TokenStore, repeats: Repeats, folder: Path) -> TokenManifest:
     manifest = replace(store.manifest, counts=counts, shards=[], duplicates=0)
     size = len(all_ids) * np.dtype(manifest.id_type).itemsize
     require_space(folder, size, "the store without duplicates", "Free some space.")
-    writer = StoreWriter(folder, arrays_of(manifest, counts))
+    writer = StoreWriter(folder, arrays_of(manifest))
     file_starts = np.array(store.files["starts"])
     new_starts = np.zeros_like(file_starts)
     for hashes, bounds, keep in repeats.documents():

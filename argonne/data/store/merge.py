@@ -15,7 +15,7 @@ from argonne.data.store.cache import digest_of
 from argonne.data.store.checksums import CheckedArray, TokenFile, in_pieces
 from argonne.data.store.duplicates import find_repeats
 from argonne.data.store.passage_index import merged_passages, write_index
-from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, VAL_SPANS, Counts, TokenManifest, TokenStore
+from argonne.data.store.tokens import DOCUMENT, DOCUMENTS, Counts, TokenManifest, TokenStore
 from argonne.data.store.write import arrays_of, finish_store
 from argonne.data.tokenizer import Tokenizer
 from argonne.files import write_json
@@ -33,7 +33,8 @@ def merge(
 ) -> TokenManifest:
     """Write the store of these shards. `names` has those of each one's files.
 
-    With `link`, the folder gets hard links to the ids, so that it can be moved or copied by itself.
+    With `link`, the folder gets hard links to the ids, so that it can be moved or copied by itself. It has no
+    validation candidates, which only the runs of earlier releases use, and their stores are not merged.
     """
     token_files = [_seen_from(folder, shard.folder, file) for shard in shards for file in shard.manifest.token_files()]
     if link:
@@ -41,7 +42,7 @@ def merge(
     counts = Counts()
     manifest = replace(shards[0].manifest, counts=counts, shards=token_files)
     log_if_large("merging the shards", sum(file.size for file in token_files))
-    writer = StoreWriter(folder, arrays_of(manifest, counts))
+    writer = StoreWriter(folder, arrays_of(manifest))
     files: dict[str, list] = {"names": [], "starts": []}
     skipped = Counter[str]()
     document_start = 0
@@ -50,13 +51,8 @@ def merge(
         for documents in in_pieces(shard.documents(cache)):
             documents["end"] += counts.tokens
             writer.append(DOCUMENTS, documents)
-            counts.add(np.diff(documents["end"], prepend=document_start), np.empty((0, 2)))
+            counts.add(np.diff(documents["end"], prepend=document_start))
             document_start = documents["end"][-1]
-        spans = shard.memmap(VAL_SPANS).reshape(-1, 2) + counts.tokens
-        writer.append(VAL_SPANS, spans)
-        counts.add(np.empty(0), spans)
-        counts.reserve.seen += own.reserve.seen
-        counts.reserve.spared += own.reserve.spared
         for name, start in zip(own_names, shard.files["starts"], strict=False):
             files["names"].append(name and str(name))
             files["starts"].append(counts.tokens + start)

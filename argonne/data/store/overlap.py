@@ -9,7 +9,7 @@ import numpy as np
 
 from argonne.console import log_if_large
 from argonne.data.loader import first_tokens, map_ahead
-from argonne.data.store.cache import cached_file
+from argonne.data.store.cache import cached_array
 from argonne.data.store.dataset import MemmapDataset, TextDataset
 from argonne.data.tokenizer import Tokenizer
 
@@ -35,15 +35,15 @@ def overlapping(
             pieces = source.train_ids(tokenizer)
             yield from _with_overlap(pieces if source in read_whole else first_tokens(pieces, SAMPLE_TOKENS))
 
-    def write(path: Path) -> None:
+    def find() -> np.ndarray:
         log_if_large("looking for the validation text in the training text", 2 * tokens)
-        _found(ids, blocks()).tofile(path)
+        return _found(ids, blocks())
 
     if tokens > _CACHED_TOKENS:
         key = [hashlib.sha256(ids.data).hexdigest(), [(source.identity, source.train_tokens) for source in sources]]
-        found = np.fromfile(cached_file(cache / "overlaps", key, write), bool)
+        found = cached_array(cache / "overlaps", key, find)
     else:
-        found = _found(ids, blocks())
+        found = find()
     starts = np.flatnonzero(found)
     starts = starts[starts + NGRAM <= ends[ends.searchsorted(starts, "right")]]  # not those that span two texts
     covered = np.zeros(len(ids), bool)

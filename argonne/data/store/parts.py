@@ -3,7 +3,6 @@
 They follow from the input alone, and a part depends on few files, so a new file leaves the other shards as they are.
 """
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +10,14 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from argonne.console import log
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import SkipCounter, format_of
-from argonne.data.readers.documents import Chunk, FileOffset, read_chunks
-from argonne.data.readers.json import has_lines
-from argonne.data.readers.text import open_text
+from argonne.data.readers.base import COLUMNAR, SkipCounter, format_of
+from argonne.data.readers.documents import Chunk, FileOffset, read_chunks, seekable_length
 from argonne.data.readers.token_files import is_token_file
-from argonne.data.store.cache import Stamps, cached_file, digest_of, require_unchanged
+from argonne.data.store.cache import Stamps, cached_array, digest_of, require_unchanged
 from argonne.data.tokenizer import Tokenizer
 
 SHARD_BYTES = 256_000_000  # a larger file is cut
@@ -100,13 +99,13 @@ def _group_starts(whole: Part) -> Iterator[int]:
 
 
 def _cut(part: Part, tokenizer: Tokenizer, cache: Path) -> list[Part]:
-    def write(path: Path) -> None:
-        cuts = list(_find_cuts(part, tokenizer))
+    def find() -> np.ndarray:
+        cuts = np.array(list(_find_cuts(part, tokenizer)))
         require_unchanged(part.stamps)
-        path.write_text(json.dumps(cuts))
+        return cuts
 
-    saved = cached_file(cache / "cuts", [part.key, SHARD_BYTES], write)
-    cuts = [FileOffset(*values) for values in json.loads(saved.read_text())]
+    saved = cached_array(cache / "cuts", [part.key, SHARD_BYTES], find)
+    cuts = [FileOffset._make([*numbers, bool(inside)]) for *numbers, inside in saved.tolist()]
     stretches = zip([part.start, *cuts], [*cuts, None], strict=True)
     return [replace(part, start=start, stop=stop, share=1 / (len(cuts) + 1)) for start, stop in stretches]
 
@@ -115,18 +114,12 @@ def _find_cuts(part: Part, tokenizer: Tokenizer) -> Iterator[FileOffset]:
     """Where reading can start, about SHARD_BYTES apart. A compressed file or a JSON array has no such place."""
     (file,) = part.files
     file_format = format_of(file, part.reading.format)
-    if file_format in ("arrow", "parquet"):
-        from argonne.data.readers.arrow import count_rows
-
-        rows = count_rows(file, file_format)
-        step = int(rows * SHARD_BYTES / part.size) + 1
-        return (FileOffset(offset=row) for row in range(step, rows, step))
-    with open_text(file, SkipCounter(quiet=True), part.reading) as source:
-        is_json = file_format in ("json", "jsonl")
-        if not source.is_plain or (is_json and not has_lines(source)):
-            return iter(())
+    length = seekable_length(file, part.reading)
+    if file_format in COLUMNAR or not length:
+        step = int(length * SHARD_BYTES / part.size) + 1
+        return (FileOffset(offset=row) for row in range(step, length, step))
     log(f"looking for places to cut {file} into shards")
-    return _line_starts(file) if is_json else _chunk_starts(part, tokenizer)
+    return _line_starts(file) if file_format in ("json", "jsonl") else _chunk_starts(part, tokenizer)
 
 
 def _line_starts(file: Path) -> Iterator[FileOffset]:

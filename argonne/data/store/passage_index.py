@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from argonne.console import log_if_large
-from argonne.data.store.cache import cached_arrays, load_arrays
+from argonne.data.store.cache import cached_array
 from argonne.data.store.checksums import CheckedArray, in_pieces
 from argonne.data.store.holdout import LOWEST, PASSAGE_BYTES, Holdout
 from argonne.data.store.passages import PASSAGE, Piece, candidates, stored_pieces, tables_of
@@ -72,13 +72,13 @@ def store_candidates(store: TokenStore, tokenizer: Tokenizer, holdout: Holdout, 
             if len(lowest) == LOWEST:
                 return lowest[:]
 
-    def find() -> dict[str, np.ndarray]:
-        return {"passages": candidates(store_passages(store, tokenizer, size, cache), holdout)}
+    def find() -> np.ndarray:
+        return candidates(store_passages(store, tokenizer, size, cache), holdout)
 
     if store.manifest.counts.tokens <= _CACHED_TOKENS or (size == PASSAGE_BYTES and _has_short_index(store)):
-        return find()["passages"]
+        return find()
     key = [store.manifest.sha256, store.manifest.counts.documents, store.manifest.tokenizer, size, holdout.left_out]
-    return load_arrays(cached_arrays(cache / "holdouts", key, find))["passages"]
+    return cached_array(cache / "holdouts", key, find)
 
 
 def _has_short_index(store: TokenStore) -> bool:

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,23 +74,17 @@ def _write_shards(
         log(f"indexing the token files of {source.name} into {folder}. Their ids are read in place.")
     if missing:
         largest_first = sorted(missing.values(), key=lambda part: -part.size)
+        job = partial(_write_share, largest_first, tokenizer, cache)
         with _reported(source, tokenizer, folder, texts, parts) if texts else nullcontext():
-            executor.run(_Writer(largest_first, tokenizer, cache), len(missing), folder.with_suffix(_JOBS))
+            executor.run(job, len(missing), folder.with_suffix(_JOBS))
     return list(map(TokenStore, places))
 
 
-@dataclass(frozen=True)
-class _Writer:
-    """Writes one job's share of the shards."""
-
-    parts: list[Part]
-    tokenizer: Tokenizer
-    cache: Path
-
-    def __call__(self, rank: int, jobs: int) -> None:
-        notes: set[str] = set()
-        for part in self.parts[rank::jobs]:
-            TokenStore.cached(self.cache, part.key, partial(write_shard, part, self.tokenizer, notes))
+def _write_share(parts: list[Part], tokenizer: Tokenizer, cache: Path, rank: int, jobs: int) -> None:
+    """Write one job's share of the shards."""
+    notes: set[str] = set()
+    for part in parts[rank::jobs]:
+        TokenStore.cached(cache, part.key, partial(write_shard, part, tokenizer, notes))
 
 
 def _is_written(shard: Path) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from argonne.data.options import ReadOptions
-from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
-from argonne.data.readers.documents import OVERLAP_CHARS, Chunk, read_chunks
-from argonne.data.readers.json import has_lines
+from argonne.data.readers.base import COLUMNAR, File, SkipCounter, format_of, stored_size
+from argonne.data.readers.documents import OVERLAP_CHARS, Chunk, read_chunks, seekable_length
+from argonne.data.readers.json import is_array
 from argonne.data.readers.text import open_text
 from argonne.data.readers.token_files import is_token_file, layout_of
 from argonne.data.tokenizer import Tokenizer
@@ -107,7 +107,7 @@ def estimate_size(files: Sequence[File], reading: ReadOptions, tokenizer: Tokeni
     sampled = evenly_spaced(files, MAX_SAMPLED_FILES if isinstance(files[0], Path) else _MEASURED_FILES)
     sizes = {file: stored_size(file) for file in sampled}
     measured = evenly_spaced(sorted(sampled, key=sizes.__getitem__, reverse=True), _MEASURED_FILES)
-    chars = rows = 0.0
+    chars = documents = 0.0
     trial: list[Chunk] = []  # tokenized, to measure the tokens per character
     for file in measured:
         chunks = read_chunks([file], reading.whole, tokenizer)
@@ -115,15 +115,14 @@ def estimate_size(files: Sequence[File], reading: ReadOptions, tokenizer: Tokeni
         seen = sum(chunk.size for chunk in head)
         scale = max(1.0, _scale(file, sizes[file], seen, following, reading, tokenizer)) if following else 1.0
         chars += scale * seen
-        if format_of(file, reading.format) != "text" or is_token_file(file, reading):
-            rows += scale * sum(chunk.last for chunk in head)
+        documents += max(1, scale * sum(chunk.last for chunk in head))
         trial_chunks = len(head) * _TRIAL_CHARS // max(1, seen) // len(measured)
         trial += evenly_spaced(head, max(1, trial_chunks))
     total_size = sum(sizes[file] for file in sampled) * len(files) / len(sampled)
     scale = total_size / max(1, sum(sizes[file] for file in measured))
     chars *= scale
     if reading.is_shard:
-        documents = max(1, rows * scale + sum(format_of(file, reading.format) == "text" for file in files))
+        documents = max(1, documents * scale)
         chars *= min(max(1, documents - reading.skip_documents), reading.max_documents or documents) / documents
     if tokenizer is None or not trial:
         return round(chars), 0
@@ -141,15 +140,13 @@ def _scale(
     """The ratio of a file's text to the `seen` characters that come before `following`."""
     file_format = format_of(file, reading.format)
     offset = following.start.offset
-    if file_format in ("arrow", "parquet"):
-        from argonne.data.readers.arrow import count_rows
-
-        return count_rows(file, file_format) / max(1, offset)
+    if file_format in COLUMNAR:
+        return seekable_length(file, reading) / max(1, offset)
     if tokenizer and is_token_file(file, reading):
         return layout_of(Path(file), reading, tokenizer).tokens / seen
     with open_text(file, SkipCounter(quiet=True), reading) as source:
         length = size * source.expansion()
-        if file_format == "text" or offset < seen // 2 or (file_format in ("json", "jsonl") and not has_lines(source)):
+        if file_format == "text" or offset < seen // 2 or is_array(source):
             # The offset doesn't count the bytes that were read, so assume that they were all text.
             offset = seen * len(source.head.encode()) // max(1, len(source.head))
     return length / max(1, offset)

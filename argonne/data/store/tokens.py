@@ -1,7 +1,9 @@
 """The store of pretraining text. The field names of the manifest and of its counts are stored formats."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import ArrayLike
 from argonne.console import log_if_large
 from argonne.data.options import Selection
 from argonne.data.store.base import Arrays, IndexedStore, read_versioned, require_size, write_versioned
-from argonne.data.store.cache import cached_file
+from argonne.data.store.cache import digest_of, load_or_build
 from argonne.data.store.checksums import (
     OPEN_SHARDS,
     CheckedArray,
@@ -23,6 +25,8 @@ from argonne.data.store.checksums import (
 )
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.files import read_tokenizer, save_tokenizer
+from argonne.errors import UserError
+from argonne.files import atomic
 from argonne.ownership import is_store_folder
 
 IDS = "tokens.bin"
@@ -76,7 +80,7 @@ class Counts:
     spare_spans: int = 0  # validation candidates
     spare_tokens: int = 0
 
-    def add(self, lengths: np.ndarray, spans: ArrayLike) -> None:
+    def add(self, lengths: np.ndarray, spans: ArrayLike = ()) -> None:
         """Count documents of these lengths, and [n, 2] validation candidates."""
         span_lengths = np.diff(spans)
         self.spare_spans += len(span_lengths)
@@ -106,6 +110,9 @@ class TokenManifest:
     def token_files(self) -> list[TokenFile]:
         return self.shards or [TokenFile(IDS, self.id_type, self.counts.tokens)]
 
+    def ids(self, folder: Path) -> ShardedArray:
+        return ShardedArray(folder, self.token_files(), self.id_type)
+
 
 class TokenStore(IndexedStore[TokenManifest]):
     """Pretraining text: every id in order, in one file or in shards, with its indexes and the tokenizer."""
@@ -116,7 +123,7 @@ class TokenStore(IndexedStore[TokenManifest]):
     version = 2
 
     def ids(self) -> ShardedArray:
-        return ShardedArray(self.folder, self.manifest.token_files(), self.manifest.id_type)
+        return self.manifest.ids(self.folder)
 
     def read_in_order(self) -> Iterator[np.ndarray]:
         return in_pieces(self.ids())
@@ -143,16 +150,18 @@ class TokenStore(IndexedStore[TokenManifest]):
     def documents(self, cache: Path) -> CheckedArray:
         """A DOCUMENT for each document. If the store doesn't list them, they are found by their end tokens."""
 
-        def write(path: Path) -> None:
+        with suppress(UserError):
+            require_size(self.folder / DOCUMENTS, self.manifest.counts.documents * DOCUMENT.itemsize)
+            return CheckedArray(self.folder / DOCUMENTS, DOCUMENT)
+
+        def build() -> None:
             log_if_large(f"hashing the documents of {self.folder}", 2 * self.manifest.counts.tokens)
-            with path.open("wb") as file:
+            with atomic(path) as temporary, temporary.open("wb") as file:
                 for documents in find_documents(self.read_in_order(), self.tokenizer().end_id):
                     file.write(np.array(documents, DOCUMENT).data)
 
-        path = self.folder / DOCUMENTS
-        if not path.is_file() or path.stat().st_size != self.manifest.counts.documents * DOCUMENT.itemsize:
-            path = cached_file(cache / "documents", self.manifest.sha256, write)
-        return CheckedArray(path, DOCUMENT)
+        path = cache / "documents" / digest_of(self.manifest.sha256)[:24]
+        return load_or_build(path, partial(CheckedArray, dtype=DOCUMENT), build)
 
     def tokenizer(self) -> Tokenizer:
         exact = read_versioned(self.folder / TOKENIZER, Tokenizer)
@@ -186,5 +195,5 @@ def keep_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
 
 def is_token_store(path: str | Path) -> bool:
     folder = Path(path).expanduser()
-    has_manifest = folder.is_dir() and (folder / TokenStore.manifest_name).is_file()
+    has_manifest = (folder / TokenStore.manifest_name).is_file()
     return has_manifest and (any((folder / name).is_file() for name in (IDS, TOKENIZER)) or is_store_folder(folder))

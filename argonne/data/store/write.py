@@ -20,7 +20,7 @@ from argonne.data.readers.documents import Chunk, FileOffset
 from argonne.data.readers.token_files import layout_of
 from argonne.data.store.base import FILES, PROGRESS, Arrays, StoreWriter, read_versioned
 from argonne.data.store.cache import digest_of, require_unchanged
-from argonne.data.store.checksums import CheckedArray, ShardedArray, TokenFile, in_pieces, sha256_of, write_checksums
+from argonne.data.store.checksums import CheckedArray, TokenFile, in_pieces, sha256_of, write_checksums
 from argonne.data.store.parts import Part
 from argonne.data.store.passage_index import write_index
 from argonne.data.store.passages import Piece, stored_pieces, tables_of
@@ -61,7 +61,8 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
         layout = layout_of(file, part.reading, tokenizer)
         manifest.shards.append(TokenFile(os.path.abspath(file), layout.dtype, layout.tokens, layout.offset))
     progress = _load_progress(folder, manifest) or _first_progress(part)
-    writer = StoreWriter(folder, arrays_of(manifest, progress.counts))
+    manifest.counts = progress.counts
+    writer = StoreWriter(folder, arrays_of(manifest))
     skips = SkipCounter(part.reading.skip_bad_rows, by_reason=Counter(progress.counts.skipped), notes=notes)
 
     def save() -> None:
@@ -72,10 +73,8 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
         """Yield all of the shard's ids as they are stored, beginning with an earlier attempt's."""
         nonlocal progress
         if tokens := progress.counts.tokens:
-            earlier = ShardedArray(folder, replace(manifest, counts=progress.counts).token_files(), manifest.id_type)
-            yield from stored_pieces(
-                first_tokens(in_pieces(earlier), tokens), CheckedArray(folder / DOCUMENTS, DOCUMENT)
-            )
+            earlier = first_tokens(in_pieces(manifest.ids(folder)), tokens)
+            yield from stored_pieces(earlier, CheckedArray(folder / DOCUMENTS, DOCUMENT))
         saved = time.monotonic()
         for batch, encoded in _encode_ahead(part, tokenizer, progress, skips):
             starts = _file_starts(progress, batch, encoded)
@@ -100,18 +99,17 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
     return finish_store(folder, replace(manifest, counts=progress.counts))
 
 
-def arrays_of(manifest: TokenManifest, counts: Counts) -> Arrays:
+def arrays_of(manifest: TokenManifest) -> Arrays:
     """All the files that a store is written with."""
-    arrays = replace(manifest, counts=counts).arrays() | {DOCUMENTS: (DOCUMENT, counts.documents)}
+    arrays = manifest.arrays() | {DOCUMENTS: (DOCUMENT, manifest.counts.documents)}
     if not manifest.shards:
-        arrays[IDS] = (np.dtype(manifest.id_type), counts.tokens)
+        arrays[IDS] = (np.dtype(manifest.id_type), manifest.counts.tokens)
     return arrays
 
 
 def finish_store(folder: Path, manifest: TokenManifest) -> TokenManifest:
     """The manifest with the hash of the ids."""
-    ids = ShardedArray(folder, manifest.token_files(), manifest.id_type)
-    return replace(manifest, sha256=sha256_of(in_pieces(ids)))
+    return replace(manifest, sha256=sha256_of(in_pieces(manifest.ids(folder))))
 
 
 def _first_progress(part: Part) -> _Progress:
@@ -123,7 +121,7 @@ def _load_progress(folder: Path, manifest: TokenManifest) -> _Progress | None:
     """An interrupted attempt's progress, if its files hold all that it claims."""
     with suppress(UserError, FileNotFoundError):
         progress = read_versioned(folder / PROGRESS, _Progress)
-        arrays = arrays_of(manifest, progress.counts)
+        arrays = arrays_of(replace(manifest, counts=progress.counts))
         if all((folder / name).stat().st_size >= length * dtype.itemsize for name, (dtype, length) in arrays.items()):
             log(f"resuming after the {format_count(progress.counts.tokens)} tokens of an earlier attempt")
             return progress

@@ -14,10 +14,16 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from argonne.console import format_bytes, log
 from argonne.data.loader import batched
 from argonne.data.options import DATA_VERSION, DataOptions, ReadOptions
-from argonne.data.readers.base import File, SkipCounter, format_of, stored_size
-from argonne.data.readers.documents import CHUNK_CHARS, OVERLAP_CHARS, Chunk, FileOffset, no_documents, read_chunks
-from argonne.data.readers.json import has_lines
-from argonne.data.readers.text import open_text
+from argonne.data.readers.base import File, format_of, stored_size
+from argonne.data.readers.documents import (
+    CHUNK_CHARS,
+    OVERLAP_CHARS,
+    Chunk,
+    FileOffset,
+    no_documents,
+    read_chunks,
+    seekable_length,
+)
 from argonne.data.store.base import FORMAT, read_versioned, write_versioned
 from argonne.data.store.cache import (
     digest_of,
@@ -213,8 +219,8 @@ def _thinned(texts: Iterable[str], chars: int) -> list[str]:
 def _sample_file(file: File, reading: ReadOptions, holdout: Holdout | Places, chars: int, points: int) -> Iterator[str]:
     """Read about `chars` characters in all, from evenly spaced points of one file."""
     offsets = [0]
-    if points > 1:
-        length = _seekable_length(file, reading)
+    if points > 1 and format_of(file, reading.format) not in ("csv", "tsv"):  # a line may lie inside a cell
+        length = seekable_length(file, reading)
         offsets = sorted({point * length // points for point in range(points)})
     quota = chars // len(offsets) + 1
     for offset in offsets:
@@ -223,20 +229,6 @@ def _sample_file(file: File, reading: ReadOptions, holdout: Holdout | Places, ch
         for batch, _ in in_batches(chunks, quota):
             yield from between(list(_trained_texts(batch, holdout)), 0, quota)
             break
-
-
-def _seekable_length(file: File, reading: ReadOptions) -> int:
-    """The range of offsets at which reading can start: a table's rows, a plain file's bytes, or else 0."""
-    file_format = format_of(file, reading.format)
-    if file_format in ("arrow", "parquet"):
-        from argonne.data.readers.arrow import count_rows
-
-        return count_rows(file, file_format)
-    if file_format in ("text", "json", "jsonl"):
-        with open_text(file, SkipCounter(quiet=True), reading) as source:
-            if source.expansion() == 1 and (file_format == "text" or has_lines(source)):
-                return stored_size(file)
-    return 0
 
 
 def _text(chunk: Chunk) -> str:

@@ -139,6 +139,9 @@ def test_the_sort_on_disk_finds_what_a_set_finds(tmp_path, monkeypatch, values):
     assert found.tolist() == sorted(set(range(1500)) - set(first.values()))
     assert sum(one.count() for one in repeats) == len(found)
     assert not list(tmp_path.glob("duplicates/*/*"))
+    (saved,) = tmp_path.glob(f"duplicates/{'?' * 24}")
+    saved.write_bytes(bytes(saved.stat().st_size))
+    assert sum(one.count() for one in duplicates.find_repeats(tables, [values], tmp_path)) == len(found)
 
 
 def test_a_store_without_duplicates_holds_out_whole_documents_and_resumes_alone(tmp_path):

@@ -123,6 +123,14 @@ def test_a_store_that_will_not_fit_is_refused_before_tokenizing(tmp_path, monkey
     assert not list(cache.rglob("tokens.bin"))
 
 
+def test_the_size_of_a_text_file_s_first_documents_is_not_that_of_the_file(tmp_path):
+    texts = some_documents(1000)
+    (tmp_path / "a.txt").write_text("@@".join(texts))
+    reading = ReadOptions(separator="@@", max_documents=200, version=3)
+    _, tokens = estimate_size([tmp_path / "a.txt"], reading, own_tokenizer())
+    assert tokens == pytest.approx(len(ids_of(texts[:200], own_tokenizer())), rel=0.15)
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
 def test_the_size_is_estimated_from_the_start(tmp_path, monkeypatch, name):
     monkeypatch.setattr("argonne.data.store.tokenize._HEAD_CHARS", 20_000)
