@@ -238,7 +238,7 @@ def _read_file(
         assert tokenizer  # none is trained on a token file
         for ids, offset, last in read_token_file(Path(file), reading, tokenizer, start.offset):
             if not offset and ids[-1] != tokenizer.end_id:
-                skips.note(f"the first {len(ids):,} ids of {file} have no end token, so they count as one document")
+                skips.note(f"no document ends in the first {len(ids):,} ids of {file}, so they count as one")
             yield Chunk(ids, FileOffset(offset=offset), last, verbatim=True)
         return
     if format_of(file, reading.format) == "text":

@@ -113,27 +113,20 @@ def hash_files(local_files: Sequence[File], cache: Path) -> list[tuple[str, str]
     memo = {}  # by path: [size, mtime, ctime, hash]
     with suppress(UserError):  # the files are simply hashed again
         memo = read_json(memo_path)
-    digests = {}
-    unknown = {}
-    for file in files:
-        stamp = _stamp(file)
-        entry = memo.get(str(file.absolute()), [])
-        if entry[:-1] == stamp:
-            digests[file] = entry[-1]
-        else:
-            unknown[file] = stamp
+    stamps = stamps_of(files)
+    names = {file: str(file.absolute()) for file in files}
+    unknown = [file for file in stamps if memo.get(names[file], [])[:-1] != stamps[file]]
     if unknown:
-        log_if_large("hashing the data, to look it up in the cache", sum(size for size, _, _ in unknown.values()))
+        log_if_large("hashing the data, to look it up in the cache", sum(stamps[file][0] for file in unknown))
         settled_ns = (time.time() - _SETTLED_S) * 1e9
         with ThreadPoolExecutor() as pool:
-            digests.update(zip(unknown, pool.map(_hash_whole, unknown), strict=True))
-        for file, (size, mtime, ctime) in unknown.items():
-            if mtime < settled_ns:
-                memo[str(file.absolute())] = [size, mtime, ctime, digests[file]]
+            for file, digest in zip(unknown, pool.map(_hash_whole, unknown), strict=True):
+                memo[names[file]] = [*stamps[file], digest]
+        settled = {name: entry for name, entry in memo.items() if entry[1] < settled_ns}
         with suppress(OSError):  # a read-only cache is still usable
             memo_path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(memo_path, json.dumps(memo))
-    return [(format_of(file), digests[file]) for file in files]
+            write_text(memo_path, json.dumps(settled))
+    return [(format_of(file), memo[names[file]][-1]) for file in files]
 
 
 def fingerprint_quickly(files: Sequence[File], cache: Path) -> str:

@@ -6,7 +6,7 @@ import weakref
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -119,6 +119,19 @@ class TokenFile:
     def size(self) -> int:
         return self.offset + self.tokens * np.dtype(self.dtype).itemsize
 
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """If another tool's file is not as it was, that is no damage to the store."""
+        try:
+            yield
+        except UserError as error:
+            if not self.is_foreign:
+                raise
+            raise UserError(
+                f"{self.path} is read in place, and has changed or moved. Put it back as it was, or give --data the "
+                "token files where they are now."
+            ) from error
+
 
 class ShardedArray:
     """The ids of a store's shards, as one array."""
@@ -135,27 +148,24 @@ class ShardedArray:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
-        ids = np.empty(max(0, stop - start), self._dtype)
-        done = 0
-        while done < len(ids):
-            index = bisect_right(self._starts, start + done) - 1
-            first = start + done - self._starts[index]
-            count = min(len(ids) - done, self._shards[index].tokens - first)
-            ids[done : done + count] = self._read(index, first, count)
-            done += count
-        return ids
+        pieces = [np.empty(0, self._dtype)]
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            first = self._starts[index]
+            pieces.append(self._read(index, slice(start - first, stop - first)))
+            start += len(pieces[-1])
+        return np.concatenate(pieces, dtype=self._dtype, casting="unsafe")
 
-    def _read(self, index: int, first: int, count: int) -> np.ndarray:
+    def _read(self, index: int, span: slice) -> np.ndarray:
         shard = self._shards[index]
         try:
-            array = self._held[index] if index < OPEN_SHARDS else self._open(shard)
-            if len(array) < shard.tokens:
-                raise damaged(self._folder / shard.path, "it has shrunk")
-            return array[first : first + count]
-        except UserError as error:
+            with shard.blamed():
+                array = self._held[index] if index < OPEN_SHARDS else self._open(shard)
+                if len(array) != shard.tokens:
+                    raise damaged(self._folder / shard.path, "its size has changed")
+                return array[span]
+        except UserError:
             mark_damaged(self._folder)
-            if shard.is_foreign:
-                raise UserError(f"{shard.path} is read in place, and has changed. Put it back as it was.") from error
             raise
 
     def _open(self, shard: TokenFile) -> CheckedArray:

@@ -130,7 +130,8 @@ class TokenStore(IndexedStore[TokenManifest]):
 
     def require_shards(self) -> None:
         for shard in self.manifest.token_files():
-            require_size(self.folder / shard.path, shard.size)
+            with shard.blamed():
+                require_size(self.folder / shard.path, shard.size)
 
     def _verify(self, most_bytes: float) -> None:
         super()._verify(most_bytes)

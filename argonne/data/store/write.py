@@ -77,8 +77,7 @@ def write_shard(part: Part, tokenizer: Tokenizer, notes: set[str], folder: Path)
             yield from stored_pieces(earlier, CheckedArray(folder / DOCUMENTS, DOCUMENT))
         saved = time.monotonic()
         for batch, encoded in _encode_ahead(part, tokenizer, progress, skips):
-            starts = _file_starts(progress, batch, encoded)
-            progress = replace(_advance(writer, progress, batch, encoded), file_starts=starts)
+            progress = _advance(writer, progress, batch, encoded)
             for shard in manifest.shards:
                 _log_progress(f"indexing {shard.path}: {progress.counts.tokens / shard.tokens:.0%}")
             if time.monotonic() - saved >= SAVE_EVERY_S:
@@ -139,21 +138,17 @@ def _encode_ahead(
         yield from map_ahead(lambda batch: (batch, encode(batch.chunks, tokenizer)), batches, _ENCODERS)
 
 
-def _file_starts(before: _Progress, batch: _Batch, encoded: Encoded) -> tuple[int, ...]:
-    """An empty file starts where the next one does."""
-    indices = [chunk.start.file for chunk in batch.chunks]
-    firsts = np.searchsorted(indices, range(len(before.file_starts), indices[-1] + 1))
-    return (*before.file_starts, *(before.counts.tokens + encoded.bounds[first] for first in firsts))
-
-
 def _advance(writer: StoreWriter, before: _Progress, batch: _Batch, encoded: Encoded) -> _Progress:
     """Write a batch, and return the progress after it. That is a copy, so Ctrl-C can't save half of it."""
     counts = deepcopy(before.counts)
     digest = before.document_hash
+    file_starts = before.file_starts
     ids = encoded.ids.data
     spans = []
     documents = []
     for chunk, (start, end) in zip(batch.chunks, pairwise(encoded.bounds), strict=True):
+        while len(file_starts) <= chunk.start.file:  # an empty file starts where the next one does
+            file_starts += (counts.tokens + start,)
         if counts.reserve.select(chunk.size):
             spans.append((counts.tokens + start, counts.tokens + end))
         digest = xxhash.xxh3_64_intdigest(ids[start:end], digest)  # equal documents have equal chunks
@@ -169,4 +164,4 @@ def _advance(writer: StoreWriter, before: _Progress, batch: _Batch, encoded: Enc
     counts.tokens += len(ids)
     counts.text_bytes += encoded.text_bytes
     counts.skipped = batch.skipped
-    return _Progress(batch.following.start if batch.following else None, starts[-1], counts, digest)
+    return _Progress(batch.following.start if batch.following else None, starts[-1], counts, digest, file_starts)

@@ -165,6 +165,8 @@ def test_many_small_files_are_each_read_in_place_and_found_again_once_moved(tmp_
         bare(tmp_path / f"d/{index}.bin", IDS[750 * index :][:750])
     corpus, tokenizer = prepare(tmp_path / "d", using=wide_tokenizer())
     (tmp_path / "d").rename(tmp_path / "moved")
+    with pytest.raises(UserError, match=r"0\.bin is read in place, and has changed or moved"):
+        prepare(corpus.sources[0].folder)
     moved, _ = prepare(tmp_path / "moved", using=tokenizer, known=corpus)
     assert (stored_ids(moved), moved.fingerprint) == (IDS, corpus.fingerprint)
     assert not list(tmp_path.glob("cache/**/tokens.bin"))
