@@ -81,7 +81,7 @@ def test_a_bad_task_fails_before_the_data_or_the_model_is_read(tmp_path):
 def test_a_resumed_run_keeps_its_tasks_under_another_layout(story, two_stages, tmp_path, layout):
     shutil.copy(two_stages / "checkpoint_step_10.pth", tmp_path)
     train(story, tmp_path, track=["tensorboard"], **RUN, **layout)
-    assert column(tmp_path, "tasks") == scores(two_stages)
+    assert scores(tmp_path) == scores(two_stages)
     tracked = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("tasks/piqa/acc_norm")[-1]
     assert (tracked.step, tracked.value) == (20, pytest.approx(column(tmp_path, "tasks")[20]["piqa"]["acc_norm"]))
 
@@ -127,9 +127,9 @@ def test_every_example_agrees_with_lm_evaluation_harness(story, files, tmp_path,
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks._yaml_loader import load_yaml
 
-    # Trained until it finishes some of LAMBADA's passages. BoolQ's are longer than its context.
+    # Trained until it finishes some of LAMBADA's passages, which end in a word. BoolQ's are longer than its context.
     lines = story.read_text().splitlines()
-    passages = [{"text": f"{first}\n{second}"} for first, second in pairwise(lines[:24])]
+    passages = [{"text": f"{first}\n{second[:-1]}"} for first, second in pairwise(lines[:24])]
     files = files | {"lambada_openai": write_rows(tmp_path / "lambada.jsonl", passages)}
     out = train(story, tmp_path / "run", **RUN | {"steps": 60, "eval_every": 0, "checkpoint_every": 0}).out
     model, tokenizer = load(out)
@@ -138,7 +138,8 @@ def test_every_example_agrees_with_lm_evaluation_harness(story, files, tmp_path,
         tokenizer = replace(tokenizer, begin_id=tokenizer.end_id)
         harness.tokenizer.bos_token, harness.tokenizer.add_bos_token = harness.tokenizer.eos_token, True
 
-    own = {"task": "own", "output_type": "multiple_choice", "test_split": "test", "doc_to_text": "query"}
+    own = {"task": "own", "output_type": "multiple_choice", "test_split": "test"}
+    own["doc_to_text"] = lambda row: row["query"].rstrip(" ")  # the harness would put a second space after it
     own |= {"doc_to_choice": "choices", "doc_to_target": "gold"}
     configs = {name: load_yaml(Path(lm_eval.__file__).parent / "tasks" / path) for name, path in _HARNESS.items()}
     for name, config in (configs | {"own": own}).items():
