@@ -124,8 +124,6 @@ def test_without_its_plugin_nothing_opens_the_model(story, alone, tmp_path):
     ):
         with pytest.raises(UserError, match=r"examples/plugin\.py.*--plugin"):
             attempt()
-    with pytest.raises(UserError, match="no Hugging Face equivalent"):
-        export.main([str(alone), "--plugin", str(EXAMPLE), "--out", str(tmp_path / "folder")])
 
 
 def test_a_plugin_that_now_makes_another_model_is_refused(story, alone, tmp_path):

@@ -234,7 +234,9 @@ def test_the_rows_keys(fitted):
     keys = "step loss lr grad_norm tokens labelled_tokens tokens_per_s tflops peak_memory idle elapsed_s"
     assert set(training) >= set(keys.split())
     assert set(evaluation) >= {"step", "val_loss", "val_ppl", "val_bpb", "sources", "elapsed_s"}
-    assert [set(source) >= {"val_loss", "tokens", "epochs"} for source in evaluation["sources"].values()] == [True] * 2
+    text, rows = evaluation["sources"].values()
+    assert set(text) >= {"tokens", "epochs"}  # none of its few passages is held out
+    assert set(rows) >= {"tokens", "epochs", "val_loss"}
     sample = json.loads((out / "samples.jsonl").read_text())
     assert set(sample) >= {"step", "prompt", "text"} and sample["prompt"] == "Long long time ago, "
 
@@ -419,8 +421,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 OTHER_PROGRAMS_FLAGS = {
     "hf": "--include --local-dir",
     "lm_eval": "--include_path --model_args --tasks",
-    "sbatch and srun": "--cpus-per-task --gpus-per-node --kill-on-bad-exit --nodes --ntasks-per-node --open-mode "
-    "--requeue --time --wait",
+    "sbatch and srun": "--array --cpus-per-task --gpus --gpus-per-node --kill-on-bad-exit --nodes --ntasks-per-node "
+    "--open-mode --requeue --time --wait",
     "tensorboard": "--load_fast",
     "tools.bench": "--corpora --sizes",
     "torchrun": "--nnodes --nproc-per-node --rdzv-backend --rdzv-endpoint --shutdown-timeout --signals-to-handle",

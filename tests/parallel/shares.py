@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from argonne.checkpoint.parts import JoinedParts, join_parts
-from argonne.data.store.checksums import CheckedArray
+from argonne.data.store.dataset import _TrainTokens
 from argonne.errors import UserError
 from argonne.model import build
 from argonne.parallel import owners, peer_watch
@@ -102,14 +102,14 @@ def feeding(control, folder):
         corpus = control.broadcast_object(corpus_in(folder, streaming) if control.rank == 0 else None)
         tokenizer = control.broadcast_object(own_tokenizer() if control.rank == 0 else None)
         feed = Feed(corpus, tokenizer, FED, mesh)
-        with patch.object(CheckedArray, "__getitem__", autospec=True, side_effect=CheckedArray.__getitem__) as reading:
+        with patch.object(_TrainTokens, "read", autospec=True, side_effect=_TrainTokens.read) as reading:
             batches = feed.start(None)
             batches._waits_on_close = True
             steps = [next(batches) for _ in range(3)]
             batches.close()
         results[f"streaming {streaming}"] = {
             "steps": [[own.rows.targets.tolist(), own.batch_size, own.labelled, after] for own, after in steps],
-            "read": sum(call.args[1].stop - call.args[1].start for call in reading.call_args_list),
+            "read": sum(call.args[2] for call in reading.call_args_list),
         }
     with patch.object(type(corpus), "steps", _broken_stream):
         try:

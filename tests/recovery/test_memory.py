@@ -45,6 +45,7 @@ def uncapped(new_run):
 def assert_same_training(run, uncapped, tolerance=1e-4):
     assert run.wait() == 0, run.output
     for ours, theirs in zip(run.result()["metrics"], uncapped.result()["metrics"], strict=True):
+        assert ours.pop("val_text", None) == theirs.pop("val_text", None)
         assert ours == pytest.approx(theirs, abs=tolerance, rel=tolerance)
         assert [ours.get(name) for name in ("step", "lr", "tokens")] == [
             theirs.get(n) for n in ("step", "lr", "tokens")
