@@ -97,10 +97,7 @@ def test_bad_arguments_are_refused(words, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "suite",
-    ["train", "families", "stages", "quality", "recipe", "prepare", "generate", "planner", "experts", "layers", "gpu"],
-)
+@pytest.mark.parametrize("suite", [name for name in command.SUITES if name != "finetune"])
 def test_a_quick_suite_prints_its_table(suite):
     has_peers = PEERS in os.environ or (ROOT / ".venv-peers").exists()
     if not has_peers and suite not in ("stages", "recipe", "prepare", "planner", "layers"):

@@ -22,6 +22,7 @@ SUITES = (
     "prepare",
     "experts",
     "layers",
+    "commands",
     "finetune",
     "gpu",
 )
@@ -30,7 +31,7 @@ SUITES = (
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description="Measure Argonne against its peers.")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all but gpu)")
-    parser.add_argument("--text", type=Path, help="UTF-8 text for quality and prepare (default: Python's own source)")
+    parser.add_argument("--text", type=Path, help="UTF-8 text for the suites that read any (default: Python's source)")
     parser.add_argument("--conversations", type=Path, help="JSON Lines for finetune, which is left out without them")
     parser.add_argument(
         "--corpora", type=Path, nargs="+", default=[], help="for recipe, which tunes on the first alone"
@@ -76,6 +77,7 @@ def main(argv: list[str] | None = None) -> int:
         "recipe": [[path.absolute() for path in options.corpora], options.sizes],
         "quality": [text],
         "prepare": [text],
+        "commands": [text],
         "finetune": [options.conversations and options.conversations.absolute()],
     }
     print(f"# Benchmarks\n\n{machine.describe()} Figures are medians over the rounds, ± half their range.")
