@@ -97,7 +97,8 @@ def load(weights_alone=False, idx=None):
 MODELS = [
     *case(export, {"out": None}, "say where the model should go", {"out": "exported"}),
     *case(export, {"out": "text.txt"}, "Give a folder", OTHER_OUT),
-    *case(export, {"out": "tuned/adapter"}, "holds a PEFT adapter", OTHER_OUT),
+    *case(export, {"out": "tuned/adapter"}, "belongs to a run", OTHER_OUT),
+    *case(export, {}, "holds a PEFT adapter", OTHER_OUT, given=write("exported/adapter_config.json", "{}")),
     *case(export, {}, "that is not a model's", OTHER_OUT, given=write("exported/config.json", "{}")),
     *case(export, {"out": "m", "dtype": "q8_0"}, "Add --format gguf", {"format": "gguf"}),
     *case(export, {"out": "run", "format": "gguf"}, "Give a name such as run/model.gguf", {"out": "run/model.gguf"}),
