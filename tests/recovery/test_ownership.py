@@ -134,11 +134,6 @@ def extend():
     pretrain(steps=12, keep_checkpoints=1)
 
 
-def export_over():
-    pretrain(out="other", seed=1)
-    export.main(["other", "--out", "run/final"])
-
-
 def move_together():
     os.mkdir("moved")
     for name in ("run", "tuned"):
@@ -178,13 +173,15 @@ def test_a_chain_of_fine_tunes_outlives_an_export_over_its_first_base_and_the_lo
     if not links:
         monkeypatch.setattr(os, "link", refuse)
     pretrain()
-    tune(model="run/final")
+    export.main(["run", "--out", "exported"])
+    tune(model="exported")
     tune(model="tuned", out="second")
     (kept,) = Path("tuned").glob("base-*")
-    assert (kept / "model.safetensors").samefile("run/final/model.safetensors") == links
+    assert (kept / "model.safetensors").samefile("exported/model.safetensors") == links
     with pytest.raises(UserError, match="the fine-tune beside it needs"):
         export.main(["run", "--out", str(kept)])
-    export_over()
+    pretrain(out="other", seed=1)
+    export.main(["other", "--out", "exported"])
     assert_same_model("tuned/adapter", exported_weights("tuned/final"))
     shutil.rmtree("tuned")
     assert_same_model("second", exported_weights("second/final"))
@@ -253,7 +250,7 @@ def test_an_extension_that_is_refused_renames_nothing(monkeypatch):
 
 @pytest.mark.slow
 def test_mistyped_flags_on_a_resume_leave_the_stored_settings_true(capsys):
-    shutil.copy("text.txt", "val.txt")
+    Path("val.txt").write_text(Path("text.txt").read_text()[::-1])
     pretrain(val_data="val.txt")
     before = settings("run/config.yaml")
     interrupted("run")
