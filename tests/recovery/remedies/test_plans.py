@@ -46,8 +46,8 @@ HARDWARE = [
     *case(plan, FP8 | {"block_size": 24}, "Change them, or use --precision bf16", {"block_size": 32}, NO_FP8),
     *case(QLORA, FP8 | {"quantize": None}, "which are frozen here", NO_FP8),
     *case(plan, {"hardware": "eight"}, "must look like 8xA100-40GB", {"hardware": "8xA100-40GB"}),
-    *case(plan, {"hardware": "T4", "block_size": 2**30, "data": None}, "Use a smaller model or --block-size",
-          {"block_size": 32}),
+    *case(plan, {"hardware": "T4", "block_size": 10**7, "n_embd": 1024, "data": None},
+          "Use a smaller model or --block-size", {"block_size": 32}),
 ]
 LAUNCHERS = [
     *case(train, {}, "To use this node alone, give --workers", {"workers": 1},
