@@ -14,12 +14,15 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
 NOTEBOOK = f"""
-import importlib.util, torch, argonne
+import dataclasses, importlib.util, torch, argonne
 assert "site-packages" in argonne.__file__ and not importlib.util.find_spec("transformers")
 model, tokenizer, metrics = argonne.fit(data=["story.txt"], out="fitted", **{TINY})
 assert model.generate(torch.tensor([tokenizer.encode("the")]), max_new_tokens=3).shape[1] > 3 and metrics
 model.save_pretrained("saved")
-assert argonne.ArgonneModel.from_pretrained("saved").config == model.config
+loaded = argonne.ArgonneModel.from_pretrained("saved")
+assert loaded.config == dataclasses.replace(model.config, embedding_norm=False)  # an export folds it into the table
+ids = torch.tensor([tokenizer.encode("the heron")])
+torch.testing.assert_close(loaded(ids)[0], model(ids)[0], atol=1e-4, rtol=0)
 """
 
 

@@ -129,5 +129,6 @@ def test_the_trackers_and_the_report_follow_a_pipeline_across_a_resume(out, monk
 
     (run,) = read_runs([out])
     assert (run.status, run.problems, run.curves["loss"]) == ("finished", [], losses)
-    assert len(run.timeline.workers) == 2 and run.samples
+    _, workers = run.timeline
+    assert len(workers) == 2 and run.samples
     assert render_page(Sweep([run])).count("<figure") == 15  # two charts on four axes, six more, and the timeline
