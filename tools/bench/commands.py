@@ -26,16 +26,16 @@ def commands(preset: str, data: Path, folder: Path) -> dict[str, list[object]]:
     """They run in this order, since the later ones read what the earlier ones write."""
     out = folder / "run"
     argonne = [sys.executable, "-m", "argonne"]
-    text = ["--data", data, "--preset", preset, "--cache-dir", folder / "cache"]
-    train = [*argonne, "train", *text, *as_flags(TRAINING), "--no-compile", "--out", out]
-    keywords = TRAINING | {"data": str(data), "preset": preset, "cache_dir": str(folder / "cache"), "compile": False}
+    text = {"data": str(data), "preset": preset, "cache_dir": str(folder / "cache")}
+    keywords = text | TRAINING | {"compile": False}
+    train = [*argonne, "train", *as_flags(keywords), "--out", out]
     ours = [sys.executable, "-c"]
     peer = [peer_python(), "-c"]
     final = out / "final"
     return {
         "import torch, for scale": [*ours, "import torch"],
         "train --help": [*argonne, "train", "--help"],
-        "prepare, with a new tokenizer": [*argonne, "prepare", *text],
+        "prepare, with a new tokenizer": [*argonne, "prepare", *as_flags(text)],
         "train --dry-run": [*train, "--steps", 2, "--dry-run"],
         "train: two steps and a save": [*train, "--steps", 2],
         "train: resume for one more": [*train, "--steps", 3],
