@@ -8,32 +8,10 @@ from gguf import GGUFWriter, TokenType
 
 from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
+from argonne.data.tokenizer.patterns import Definition, pre_tokenizer_name, steps_of
 from argonne.data.tokenizer.settings import generation_config, own_tokens, set_statement, tokenizer_config
-from argonne.data.tokenizer.train import WORD_PATTERN
 from argonne.errors import UserError
 
-Definition = dict[str, Any]  # tokenizer.json, or one of its parts
-
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (  # Mistral's, from Nemo on
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp's name for a byte-level BPE, by how it splits text and by its `ignore_merges`.
-_PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "dbrx",
-    ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
-    ((WORD_PATTERN,), False): "qwen35",
-    ((_TEKKEN,), True): "tekken",
-}
 _SPACE = "▁"  # as SentencePiece writes it
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
@@ -58,7 +36,7 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     tokens = [tokenizer.backend.id_to_token(id_) for id_ in range(rows)]
     writer.add_token_list([f"[PAD{id_}]" if token is None else token for id_, token in enumerate(tokens)])
     writer.add_token_types(_token_types(tokenizer, tokens, model["byte_fallback"]))
-    if any(step["type"] == "ByteLevel" for step in _steps(definition["pre_tokenizer"])):
+    if any(step["type"] == "ByteLevel" for step in steps_of(definition["pre_tokenizer"])):
         _add_byte_level(writer, definition)
     else:
         _add_sentencepiece(writer, definition, tokens)
@@ -71,13 +49,6 @@ def _refuse(reason: str) -> NoReturn:
     raise UserError(
         f"llama.cpp can't reproduce this model's tokenizer: {reason}. Export a Hugging Face folder instead."
     )
-
-
-def _steps(part: Definition | None) -> list[Definition]:
-    """The steps of a normalizer or a pre-tokenizer, with sequences flattened."""
-    if part and part["type"] == "Sequence":
-        return [step for inner in part.get("normalizers", []) + part.get("pretokenizers", []) for step in _steps(inner)]
-    return [part] if part else []
 
 
 def _describe(steps: list[Definition]) -> str:
@@ -111,13 +82,13 @@ def _token_types(tokenizer: Tokenizer, tokens: list[str | None], byte_fallback: 
 
 
 def _add_byte_level(writer: GGUFWriter, definition: Definition) -> None:
-    normalizers = _steps(definition["normalizer"])
-    steps = _steps(definition["pre_tokenizer"])
+    normalizers = steps_of(definition["normalizer"])
+    steps = steps_of(definition["pre_tokenizer"])
     if normalizers not in ([], [{"type": "NFC"}]):
         _refuse(f"its normalizer is {_describe(normalizers)}")
     ignore_merges = definition["model"]["ignore_merges"]
-    name = _PRE_TOKENIZERS.get((tuple(filter(None, map(_split_rule, steps))), ignore_merges))
-    if name is None or steps[-1]["type"] != "ByteLevel":
+    name = pre_tokenizer_name(definition)
+    if name is None:
         _refuse(f"its pre-tokenizer is {_describe(steps)}{', with ignore_merges' * ignore_merges}")
     if normalizers:  # Qwen's
         warn("llama.cpp skips this tokenizer's NFC normalization, so decomposed accents will get other ids there.")
@@ -129,23 +100,10 @@ def _add_byte_level(writer: GGUFWriter, definition: Definition) -> None:
     writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]] or ["a "])
 
 
-def _split_rule(step: Definition) -> str | None:
-    """How a pre-tokenizer's step splits text, as `_PRE_TOKENIZERS` lists it. None if it only maps bytes."""
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
-            return "ByteLevel" if splits else None
-        case {"type": "Digits", "individual_digits": True}:
-            return "Digits"
-        case {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}:
-            if behavior == "Isolated" or (behavior == "Removed" and invert):  # alike, if every character matches
-                return regex
-    return "unknown"
-
-
 def _add_sentencepiece(writer: GGUFWriter, definition: Definition, tokens: list[str | None]) -> None:
     """llama.cpp joins whichever two neighbours make the token with the highest score, so scores stand in for merges."""
     model = definition["model"]
-    steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
+    steps = steps_of(definition["normalizer"]) + steps_of(definition["pre_tokenizer"])
     pieces = model["vocab"].keys() - {token["content"] for token in definition["added_tokens"]}
     match steps:
         case _ if steps in ([_REPLACE], [_REPLACE, _SPLIT], [_PREPEND, _REPLACE]):  # Gemma's split finds no space

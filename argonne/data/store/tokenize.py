@@ -16,6 +16,7 @@ from argonne.data.readers.json import is_array
 from argonne.data.readers.text import open_text
 from argonne.data.readers.token_files import is_token_file, layout_of
 from argonne.data.tokenizer import Tokenizer
+from argonne.data.tokenizer.words import encode_texts
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ def encode(chunks: Sequence[Chunk], tokenizer: Tokenizer) -> Encoded:
     """Tokenize chunks, dropping each one's overlap and adding begin and end tokens around documents."""
     texts = [chunk.content for chunk in chunks if isinstance(chunk.content, str)]
     overlaps = [str(chunk.content[:OVERLAP_CHARS]) for chunk in chunks if chunk.start.inside]
-    encodings = tokenizer.backend.encode_batch_fast(texts + overlaps, add_special_tokens=False)
+    encodings = encode_texts(texts + overlaps, tokenizer)
     bodies = iter(encodings)
     overlap_lengths = map(len, encodings[len(texts) :])
     text_bytes = _utf8_length(texts) - _utf8_length(overlaps)
@@ -82,10 +83,10 @@ def encode(chunks: Sequence[Chunk], tokenizer: Tokenizer) -> Encoded:
             is_closed = chunk.verbatim or ids[-1] == tokenizer.end_id
             text_bytes += int(tokenizer.byte_lengths[chunk.content].sum())
         elif chunk.start.inside:
-            ids.fromlist(next(bodies).ids[next(overlap_lengths) :])
+            ids += next(bodies)[next(overlap_lengths) :]
         else:
             ids.fromlist(opening)
-            ids.fromlist(next(bodies).ids)
+            ids += next(bodies)
         if not is_closed:
             ids.append(tokenizer.end_id)
         bounds.append(len(ids))

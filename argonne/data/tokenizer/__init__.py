@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from argonne.data.tokenizer.patterns import pre_tokenizer_name
 from argonne.errors import UserError
 
 # These fields keep the rest of the Hugging Face files of the same names, as JSON text so that they are hashable.
@@ -62,6 +63,21 @@ class Tokenizer:
         """A hash of everything that affects a document's ids."""
         content = json.dumps([json.loads(self.definition), self.end_id, self.begin_id], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
+
+    @cached_property
+    def splits_words(self) -> bool:
+        """Whether it is a plain byte-level BPE that splits text in a known way, so that each word has its own ids."""
+        definition = json.loads(self.backend.to_str())
+        model = definition["model"]
+        options = "dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"
+        is_plain = model["type"] == "BPE" and not definition["normalizer"] and not any(map(model.get, options))
+        return is_plain and pre_tokenizer_name(definition) is not None
+
+    @cached_property
+    def added_texts(self) -> list[bytes]:
+        """The added tokens that are matched in a document."""
+        added = self.backend.get_added_tokens_decoder().values()
+        return [token.content.encode() for token in added if not token.special]
 
     def encode(self, text: str) -> list[int]:
         """Encode text without adding a begin or an end token."""

@@ -39,17 +39,12 @@ from argonne.data.store.passages import PASSAGE, describe_passage, find_cuts
 from argonne.data.store.tokenize import MAX_SAMPLED_FILES, estimate_size, evenly_spaced, in_batches
 from argonne.data.tokenizer import Tokenizer
 from argonne.data.tokenizer.migrations import Places, between, released_places, sample_around
+from argonne.data.tokenizer.patterns import WORD_PATTERN
 from argonne.files import cache_folder
 
 SAMPLE_CHARS = 48_000_000
 
 SPECIAL_TOKENS = ("<|start_of_text|>", "<pad>", "<|end_of_text|>", "<unk>", "<mask>")
-
-# Qwen 3.5's words, which llama.cpp knows. GPT-2's would cut a word at each combining mark, such as a Hindi vowel.
-WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
 
 _WORD_CHARS = 256
 
