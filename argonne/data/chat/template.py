@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from importlib import resources
-from itertools import product, starmap
+from itertools import chain, product, starmap
 from typing import Any, NoReturn
 
 import jinja2
@@ -140,7 +140,9 @@ class Template:
         try:
             tree = environment.parse(source)
             self._names |= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
-            return environment.from_string(tree)
+            compiled = environment.from_string(tree)
+            compiled.globals = dict(compiled.globals)  # each rendering copies them, and a ChainMap is slow to copy
+            return compiled
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"line {error.lineno} of the chat template is not valid Jinja: {error.message} "
@@ -213,7 +215,7 @@ class Template:
     def encode(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return each rendered text's ids [tokens] and character offsets [tokens, 2]."""
         return [
-            (self._real_ids[encoding.ids], np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2))
+            (self._real_ids[encoding.ids], np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2))
             for encoding in self._backend.encode_batch(texts, add_special_tokens=False)
         ]
 

@@ -14,13 +14,14 @@ import tokenizers
 
 from argonne.console import throttled
 from argonne.data.chat.formats import Columns, Conversation, conversation_records, recognise
-from argonne.data.chat.labels import Rendered, TurnFinder, label, render
+from argonne.data.chat.labels import Example, Rendered, TurnFinder, label, render
 from argonne.data.chat.loss_masks import without_reasoning
 from argonne.data.chat.migrations import released_hash
 from argonne.data.chat.options import ChatOptions
 from argonne.data.chat.store import TABLE, TEXT, TEXTS, UNUSED, ExampleManifest, ExampleStore, append_examples
 from argonne.data.chat.template import Template, default_template, template_of, tool_use_template
 from argonne.data.chat.unused import describe_unused, require_reasoning
+from argonne.data.loader import map_ahead
 from argonne.data.options import ReadOptions
 from argonne.data.readers.base import File, Record, SkipCounter, list_reasons
 from argonne.data.store.base import FILES, StoreWriter
@@ -94,11 +95,11 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
     lowest_hash = 2**64
     starts: dict[str, int] = {}  # each file's first example
     log_progress = throttled()
-    for batch, _ in in_batches(_render_all(files, settings, turns, skips), _BATCH_CHARS, lambda item: len(item.text)):
+    for batch in _label_ahead(_render_all(files, settings, turns, skips), turns):
         examples = []
         entries = []
         texts = []
-        for rendered, whole in zip(batch, label(batch, turns), strict=True):
+        for rendered, whole in batch:
             unused.update(rendered.unused)
             words = _words(rendered.conversation)
             digest = hash_of(words)
@@ -127,6 +128,12 @@ def _write_store(partial: Path, name: str, files: Sequence[File], settings: Exam
     write_json(partial / FILES, {"names": list(starts), "starts": list(starts.values())})
     (partial / UNUSED).write_text("\n".join(describe_unused(unused)), encoding="utf-8", errors="replace")
     return replace(manifest, sha256=writer.combined_sha256(), dropped=dict(skips.by_reason))
+
+
+def _label_ahead(rendered: Iterator[Rendered], turns: TurnFinder) -> Iterator[Iterator[tuple[Rendered, Example]]]:
+    """Tokenize each batch while the next is rendered, which takes only one core."""
+    batches = (batch for batch, _ in in_batches(rendered, _BATCH_CHARS, lambda item: len(item.text)))
+    return map_ahead(lambda batch: zip(batch, label(batch, turns), strict=True), batches, threads=1)
 
 
 def _render_all(
