@@ -48,10 +48,8 @@ class Pipeline:
     def __call__(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> list[Tensor]:
         """Run the schedule once. On the last stage, returns each micro-batch's loss."""
         arguments = [ids] if self._has_first_stage else []
-        keywords = {
-            "ids": ids,
-            "targets": targets,
-        }  # they reach every stage, so the last can fuse the head and the loss
+        # Keywords reach every stage, so the last can fuse the head and the loss.
+        keywords = {"ids": ids, "targets": targets}
         if positions is not None:
             keywords["positions"] = positions
         losses: list[Tensor] = []

@@ -1,5 +1,6 @@
 """The wall time of each command and Python entry point, start-up included, on a small model and a ten times larger."""
 
+import json
 import sys
 import tempfile
 from functools import partial
@@ -15,6 +16,7 @@ SIZES = {"10m": 2_000_000, "125m": 20_000_000}  # a preset, and its bytes of tex
 QUICK_SIZES = {"toy": 100_000, "10m": 200_000}
 TRAINING = {"block_size": 128, "batch_size": 2, "eval_tokens": 256, "sample_every": 0, "device": "cpu", "workers": 1}
 NEW_TOKENS = 32
+CHATS = "chats.jsonl"
 
 LOAD = "import argonne, sys, torch; model, _ = argonne.load(sys.argv[1])"
 PEER_LOAD = "import sys, torch, transformers; model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
@@ -32,6 +34,7 @@ def commands(preset: str, data: Path, folder: Path) -> dict[str, list[object]]:
     ours = [sys.executable, "-c"]
     peer = [peer_python(), "-c"]
     final = out / "final"
+    chats = {"model": final, "data": folder / CHATS, "cache_dir": folder / "cache", "out": folder / "chat"}
     return {
         "import torch, for scale": [*ours, "import torch"],
         "train --help": [*argonne, "train", "--help"],
@@ -45,6 +48,7 @@ def commands(preset: str, data: Path, folder: Path) -> dict[str, list[object]]:
         "export --format gguf": [*argonne, "export", out, "--format", "gguf", "--out", folder / "model.gguf"],
         "report": [*argonne, "report", out, "--out", folder / "report.html"],
         "inspect": [*argonne, "inspect", out, "--step", 3],
+        "finetune: tokenize, and two steps": [*argonne, "finetune", *as_flags(chats | TRAINING), "--steps", 2],
         "fit: two steps": [*ours, f"import argonne; argonne.fit(**{keywords}, steps=2, out={str(folder / 'fit')!r})"],
         "load and generate": [*ours, f"{LOAD}; {GENERATE}, temperature=0)", final],
         "load and generate, in transformers": [*peer, f"{PEER_LOAD}; {GENERATE}, do_sample=False)", final],
@@ -57,6 +61,8 @@ def seconds(preset: str, size: int, source: str, work: Path) -> dict[str, float]
     with tempfile.TemporaryDirectory(dir=work) as name:
         data = Path(name, "text.jsonl")
         write_corpus(data, varied_documents(source, size))
+        rows = ({"question": text[:80], "answer": text[80:]} for text in varied_documents(source, size))
+        Path(name, CHATS).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return {title: run_command(words).seconds for title, words in commands(preset, data, Path(name)).items()}
 
 

@@ -91,7 +91,7 @@ def test_a_repeated_word_is_tokenized_once(monkeypatch):
     assert "".join(seen) == " река течёт, a river"
 
 
-@pytest.mark.parametrize("texts", [["> a", "<think> b"], ["<think", "> b c"], ["a </s> b c"]])
+@pytest.mark.parametrize("texts", [["> a", "<think> b"], ["a", "<think", "a", "> b"], ["a </s> b c"]])
 def test_an_added_token_is_matched_just_where_the_text_has_it(texts):
     assert_own_ids(texts, edited(trained("qwen2"), lambda backend: backend.add_tokens(["<think>"])))
 
