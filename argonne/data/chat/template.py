@@ -42,6 +42,7 @@ CALL = {
 _SCHEMA = {"name": "look", "description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOL = {"type": "function", "function": _SCHEMA}
 
+_CUNEIFORM = list(map(chr, range(0x12000, 0x12300)))  # letters that no normalizer changes
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone surrogate: JSON can escape one, but tokenizers reject it
 _BARE = {"post_processor": None, "padding": None, "truncation": None}  # a post-processor would trim the offsets
 
@@ -123,7 +124,8 @@ class Template:
             self._for_tools = self._compile(environment, source)
         self._variables = {"tools": None, "documents": None} | own_tokens(tokenizer)
 
-        self._key = secrets.token_hex(8)
+        self._key = secrets.token_hex(8)  # while rendering: ASCII, which no filter escapes
+        self._text_key = "".join(secrets.choice(_CUNEIFORM) for _ in range(7))  # then: one that holds no word
         self._backend = _bare_backend(tokenizer)
         self.added = self._backend.get_added_tokens_decoder()
         special = {id_: token for id_, token in self.added.items() if token.special}
@@ -177,7 +179,7 @@ class Template:
     def token_text(self, id_: int) -> str:
         """How an added token appears in rendered text."""
         token = self.added[id_]
-        return self._key + token.content if token.special else token.content
+        return self._text_key + token.content if token.special else token.content
 
     def render(
         self, messages: list[Message], variables: Variables | None = None, *, prompt: bool = False, delimiter: str = ""
@@ -204,7 +206,8 @@ class Template:
             )
         # Special tokens inside messages were keyed before rendering too. Their two keys cancel, leaving plain text.
         # A template that cuts a message at such a token leaves a key with no token after it.
-        return self._stray_key.sub("", self._keyed(text).replace(self._key * 2, ""))
+        text = self._stray_key.sub("", self._keyed(text).replace(self._key * 2, ""))
+        return text.replace(self._key, self._text_key)
 
     def try_render(self, messages: list[Message], variables: Variables | None = None, *, prompt: bool = False) -> str:
         """As `render`, but empty if the template fails."""

@@ -1,4 +1,6 @@
 import json
+import secrets
+import uuid
 
 import pytest
 from hypothesis import given
@@ -130,3 +132,13 @@ def test_an_unbalanced_marker_is_an_error(text):
 def test_what_a_template_would_leave_out_is_an_error(style, messages, tools, what):
     with pytest.raises(UserError, match=f"has {what}, which the chat template leaves out"):
         runs(style, messages, tools)
+
+
+@pytest.mark.parametrize(
+    ("messages", "what"), [(TOOL_CHAT, "tool calls"), ([{"role": "system", "content": "42"}, *CHAT[1:]], "system")]
+)
+def test_a_message_is_never_found_in_the_key_of_the_special_tokens(monkeypatch, messages, what):
+    monkeypatch.setattr(secrets, "token_hex", lambda _: f"add42{uuid.uuid4().hex}")
+    template_of.cache_clear()
+    with pytest.raises(UserError, match=f"has {what}"):
+        runs("{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}", messages)
