@@ -1,7 +1,7 @@
 """The real torchtitan, built and stepped on the CPU in the peers' environment."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -42,12 +42,13 @@ def python():
         pytest.skip(str(error))
 
 
-def test_the_tied_model_has_our_parameters_and_is_timed(python, tmp_path):
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_model_has_our_parameters_and_is_timed(python, tmp_path, tied):
     match = Match("10m", 4, 2, "bf16")
     workload = match.workload(1, quick=True)
     _, mode = match.modes(quick=True)
     setup = Setup("cpu", 1, 1, 2, 1, 1, MatmulPeak({}, [], False), tmp_path)
-    assert workload.config.tie_embeddings
+    workload = replace(workload, config=replace(workload.config, tie_embeddings=tied))
     assert run_peer(mode, workload, setup).step_seconds > 0  # it raises if the parameters are not ours
 
 
