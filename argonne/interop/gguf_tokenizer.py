@@ -8,7 +8,7 @@ from gguf import GGUFWriter, TokenType
 
 from argonne.console import warn
 from argonne.data.tokenizer import Tokenizer
-from argonne.data.tokenizer.patterns import Definition, pre_tokenizer_name, steps_of
+from argonne.data.tokenizer.patterns import RARE_BPE_OPTIONS, Definition, pre_tokenizer_name, steps_of
 from argonne.data.tokenizer.settings import generation_config, own_tokens, set_statement, tokenizer_config
 from argonne.errors import UserError
 
@@ -28,7 +28,7 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: Tokenizer, rows: int) -> None:
     model = definition["model"]
     if model["type"] != "BPE":
         _refuse(f"it is a {model['type']} model, not a BPE")
-    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+    for option in RARE_BPE_OPTIONS:
         if model[option]:
             _refuse(f"its BPE sets {option}")
     _check_added_tokens(tokenizer)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from argonne.data.tokenizer.patterns import pre_tokenizer_name
+from argonne.data.tokenizer.patterns import RARE_BPE_OPTIONS, pre_tokenizer_name
 from argonne.errors import UserError
 
 # These fields keep the rest of the Hugging Face files of the same names, as JSON text so that they are hashable.
@@ -69,7 +69,7 @@ class Tokenizer:
         """Whether it is a plain byte-level BPE that splits text in a known way, so that each word has its own ids."""
         definition = json.loads(self.backend.to_str())
         model = definition["model"]
-        options = "dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"
+        options = *RARE_BPE_OPTIONS, "unk_token", "byte_fallback"
         is_plain = model["type"] == "BPE" and not definition["normalizer"] and not any(map(model.get, options))
         return is_plain and pre_tokenizer_name(definition) is not None
 

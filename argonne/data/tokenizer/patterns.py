@@ -2,7 +2,9 @@
 
 from typing import Any
 
-Definition = dict[str, Any]  # tokenizer.json, or one of its parts
+Definition = dict[str, Any]  # tokenizer.json with every default filled in, or one of its parts
+
+RARE_BPE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 # Qwen 3.5's words, which llama.cpp knows. GPT-2's would cut a word at each combining mark, such as a Hindi vowel.
 WORD_PATTERN = (
@@ -47,14 +49,14 @@ def pre_tokenizer_name(definition: Definition) -> str | None:
     if not steps or steps[-1]["type"] != "ByteLevel":
         return None
     rules = tuple(filter(None, map(_split_rule, steps)))
-    return PRE_TOKENIZERS.get((rules, definition["model"].get("ignore_merges", False)))
+    return PRE_TOKENIZERS.get((rules, definition["model"]["ignore_merges"]))
 
 
 def _split_rule(step: Definition) -> str | None:
     """How a pre-tokenizer's step splits text. None if it only maps bytes."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "ByteLevel" if step.get("use_regex", True) else None
+            return "ByteLevel" if step["use_regex"] else None
         case {"type": "Digits", "individual_digits": True}:
             return "Digits"
         case {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": invert}:

@@ -62,7 +62,7 @@ def assert_own_ids(texts, tokenizer):
 
 
 @FAMILIES
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(TEXTS)
 def test_each_text_gets_its_own_ids(name, texts):
     texts = [*texts, "a few more words, " * 3, *texts]
