@@ -102,7 +102,8 @@ def _new_plan(asked: Flags, work: Workload, hardware: Hardware, steps: int) -> P
     precision = _precision(asked.get("precision", "auto"), hardware)
     request = _request(asked, precision, asked.get("compile", False))
     estimate = choose_plan(work, hardware, request)
-    all_matmuls = hardware.kind == "cpu" and precision == "fp32"  # which compiling leaves as they are
+    # On a CPU these spend their time in matmuls, which compiling leaves as they are.
+    all_matmuls = hardware.kind == "cpu" and (precision == "fp32" or work.config.n_experts)
     may_gain = not all_matmuls and not work.tuning.quantize and not why_no_compile(work, precision)
     if "compile" not in asked and may_gain and _has_compiler():
         compiled = choose_plan(work, hardware, replace(request, compile=True))

@@ -117,6 +117,20 @@ def test_compiling_is_the_default_once_the_run_repays_it(dry_run, words, compile
     assert json.loads(dry_run(f"--preset 125m --hardware H100 --json {words}"))["compile"] == compiled
 
 
+@pytest.mark.parametrize(
+    ("words", "compiled"),
+    [
+        ("--device cpu", True),
+        ("--device cpu --n-experts 16", False),
+        ("--device cpu --n-experts 16 --compile", True),
+        ("--hardware H100 --n-experts 16", True),
+    ],
+)
+def test_experts_compile_by_default_only_on_a_gpu(capsys, words, compiled):
+    assert train.main(f"--dry-run --json --preset 10m --precision bf16 --steps 1000000 {words}".split()) == 0
+    assert json.loads(capsys.readouterr().out)["compile"] == compiled
+
+
 def test_zero_bubble_can_be_compiled():
     plan = plan_for(SMALL, "2xH100", pp=2, schedule="zero-bubble", compile=True).plan
     assert (plan.schedule, plan.compile) == ("zero-bubble", True)
